@@ -1,0 +1,1 @@
+"""A fast data loader for contrastive video training."""
