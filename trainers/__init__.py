@@ -1,0 +1,43 @@
+"""Losses, large-batch tools and the training loop.
+
+Names load on first use, so that a loss needs only torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dali_pipes.trainers.caching import GradientCache as GradientCache
+    from dali_pipes.trainers.distributed import gather as gather
+    from dali_pipes.trainers.distributed import mean_over_ranks as mean_over_ranks
+    from dali_pipes.trainers.loop import fit as fit
+    from dali_pipes.trainers.method import Method as Method
+    from dali_pipes.trainers.optimizers import build_optimizer as build_optimizer
+    from dali_pipes.trainers.optimizers import warmup_cosine as warmup_cosine
+    from dali_pipes.trainers.rows import RowLoader as RowLoader
+    from dali_pipes.trainers.settings import TrainSettings as TrainSettings
+    from dali_pipes.trainers.video.loss import quadruple_loss as quadruple_loss
+
+_MODULES = {
+    "GradientCache": "caching",
+    "Method": "method",
+    "RowLoader": "rows",
+    "TrainSettings": "settings",
+    "build_optimizer": "optimizers",
+    "fit": "loop",
+    "gather": "distributed",
+    "mean_over_ranks": "distributed",
+    "quadruple_loss": "video.loss",
+    "warmup_cosine": "optimizers",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The video contrast trainer: four views of each video, one loss."""
