@@ -1,0 +1,22 @@
+"""How media files are told from other files and from other text: by their suffixes."""
+
+import re
+
+VIDEO_SUFFIXES = (
+    *(".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".f4v", ".flv", ".gif", ".h264", ".h265"),
+    *(".hevc", ".ivf", ".m2t", ".m2ts", ".m2v", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg"),
+    *(".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm"),
+    *(".wmv", ".y4m"),
+)
+IMAGE_SUFFIXES = (".avif", ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+MEDIA_SUFFIXES = VIDEO_SUFFIXES + IMAGE_SUFFIXES
+
+SUFFIX_PATTERN = rf"\.(?i:{'|'.join(suffix[1:] for suffix in MEDIA_SUFFIXES)})"
+ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+
+
+def is_media(cell: object) -> bool:
+    """Whether a table's cell is the path of a video or an image."""
+    return (
+        isinstance(cell, str) and cell.lower().endswith(MEDIA_SUFFIXES) and not ADDRESS.match(cell)
+    )
