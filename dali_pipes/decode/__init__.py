@@ -1,0 +1,1 @@
+"""From an index entry and a list of frames to 8-bit planes."""

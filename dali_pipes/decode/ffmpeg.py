@@ -1,0 +1,133 @@
+"""Decoding on the CPU, with FFmpeg through PyAV."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_pipes.decode import packets
+from dali_pipes.decode.convert import conform
+from dali_pipes.decode.pictures import Pictures, pictures_of
+from dali_pipes.errors import BrokenFile
+from dali_pipes.index.entry import LEAD_IN, LEADING, Entry, Stream
+from dali_pipes.media import MAX_SIDE, MediaFile, complaints
+
+# What FFmpeg logs as an error of streams whose pictures are whole. It concerns metadata, or the
+# removal of references that were never decoded.
+_HARMLESS = re.compile(
+    r"SEI|mmco|number of reference frames|illegal short term|APP fields|low_delay flag|EXIF"
+    r"|Marker bit missing|VUI|Reducing left cropping|log2_max_mv_length|Invalid timing",
+    re.IGNORECASE,
+)
+
+OnDamage = Callable[[int, str], object]
+"""Takes the number of the packet at fault, and what FFmpeg said."""
+
+
+def configure(decoder: av.VideoCodecContext) -> av.VideoCodecContext:
+    """One thread a decoder: videos run in parallel, and the log stays on the calling thread."""
+    decoder.thread_count = 1
+    options = {"max_pixels": str(MAX_SIDE**2), "err_detect": "crccheck"}
+    decoder.options = options | ({"max_frame_delay": "1"} if decoder.name == "libdav1d" else {})
+    return decoder
+
+
+def new_decoder(stream: Stream) -> av.VideoCodecContext:
+    """Make a decoder from the index alone. Opening the container would probe it, which decodes."""
+    decoder: Any = av.CodecContext.create(stream.codec, "r")
+    decoder.width, decoder.height = stream.format.width, stream.format.height
+    decoder.colorspace, decoder.color_range = stream.format.colorspace, stream.format.color_range
+    decoder.color_trc = stream.format.transfer
+    decoder.codec_tag, decoder.bits_per_coded_sample = stream.tag, stream.bits_per_sample
+    decoder.reorder_depth = stream.reorder_depth
+    if stream.codec == "rawvideo":
+        decoder.pix_fmt = stream.format.pixel_format
+    if stream.extradata:
+        decoder.extradata = bytes.fromhex(stream.extradata)
+    return configure(decoder)
+
+
+def play(
+    decoder: av.VideoCodecContext, source: Iterable[av.Packet], on_damage: OnDamage
+) -> Iterator[av.VideoFrame]:
+    """Decode numbered packets to their end, and report every sign of damage."""
+    number = 0
+    with complaints() as messages:
+        for packet in chain(source, [None]):
+            messages.clear()
+            number = number if packet is None else packet.pts or 0
+            frames, failure = [], ""
+            try:
+                frames = decoder.decode(packet)
+            except av.FFmpegError as error:
+                if isinstance(error, MemoryError):
+                    raise
+                failure = error.strerror or "the decoder failed"
+            for level, _, text in messages:
+                if level <= av.logging.ERROR and not _HARMLESS.search(text):
+                    on_damage(number, text.strip())
+            if failure:
+                on_damage(number, failure)
+            for frame in frames:
+                if frame.is_corrupt:
+                    on_damage(frame.pts or 0, "the decoder marked a frame as corrupt")
+                yield frame
+
+
+def play_run(
+    file: MediaFile, entry: Entry, run: packets.Run, on_damage: OnDamage
+) -> Iterator[av.VideoFrame]:
+    """Decode one run with a new decoder, so that nothing decoded before can change its pixels."""
+    start, flags = int(run[0]), entry.packets["flags"]
+
+    def unless_expected(packet: int, text: str) -> None:
+        own_key = entry.keys[np.searchsorted(entry.keys, packet, "right") - 1]
+        lacks_references = flags[packet] & LEAD_IN or (flags[packet] & LEADING and own_key == start)
+        if not lacks_references:
+            on_damage(packet, text)
+
+    with ExitStack() as stack:
+        if entry.access == "direct":
+            decoder, source = new_decoder(entry.stream), packets.read(file, entry, run)
+        else:
+            container, video = stack.enter_context(file.demuxer())
+            decoder = new_decoder(entry.stream) if start else configure(video.codec_context)
+            source = packets.demux(container, video, entry, run)
+        yield from play(decoder, source, unless_expected)
+
+
+def _refuse(packet: int, text: str) -> None:
+    raise BrokenFile(f"damaged: {text}")
+
+
+def decode_frames(
+    file: MediaFile, entry: Entry, frames: NDArray[np.int64]
+) -> Iterator[av.VideoFrame]:
+    """Yield sorted, unique `frames` as the decoder gives them.
+
+    Read to the end before using any: damage in a reference may be reported after a frame is out.
+    """
+    if not len(frames):
+        return
+    expected = entry.shown[frames].tolist()
+    wanted, count = set(expected), 0
+    for run in packets.select(entry, frames):
+        for frame in play_run(file, entry, run, _refuse):
+            if frame.pts in wanted:
+                if count == len(expected) or frame.pts != expected[count]:
+                    raise packets.StaleEntry("its frames come out in another order than indexed")
+                count += 1
+                yield frame
+    if count < len(expected):
+        raise packets.StaleEntry("the decoder left out a frame")
+
+
+def decode(file: MediaFile, entry: Entry, frames: NDArray[np.int64]) -> Pictures:
+    """Sorted, unique `frames` as planes in host memory."""
+    conformed = list(conform(decode_frames(file, entry, frames), entry.stream.format))
+    return pictures_of(conformed, frames, entry.stream)

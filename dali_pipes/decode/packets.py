@@ -1,0 +1,100 @@
+"""Chooses the fewest packets that give some frames, and reads them."""
+
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_pipes.index.entry import DISPOSABLE, LEADING, NO_PICTURE, Entry
+from dali_pipes.media import MediaFile
+
+Run = NDArray[np.int64]
+"""Packet numbers to decode in turn, from a keyframe on."""
+
+_GAP_BYTES = 1 << 16  # reading this much in vain is cheaper than another call
+_READ_BYTES = 1 << 22
+_SEEK_SLACK = 1 << 17  # a demuxer's parser may need what comes just before a packet
+_PADDING = bytes(64)  # FFmpeg reads past a packet's end, and needs zeros there
+
+
+class StaleEntry(Exception):
+    """The file does not hold what its entry says."""
+
+
+def select(entry: Entry, frames: NDArray[np.int64], *, jump: bool = True) -> list[Run]:
+    """The runs that give `frames`, without the unwanted pictures that nothing refers to.
+
+    With `jump=False` there is one run, through any groups of pictures in between.
+    """
+    wanted = np.sort(entry.shown[frames])
+    packets = entry.packets
+    leading = packets["flags"][wanted] & LEADING > 0
+    starts = entry.keys[np.searchsorted(entry.keys, wanted, "right") - 1 - leading]
+    starts = np.minimum.accumulate(starts[::-1])[::-1]
+    breaks = (np.flatnonzero(starts[1:] > wanted[:-1] + 1) + 1).tolist() if jump else []
+    runs = []
+    for first, last in pairwise([0, *breaks, len(wanted)]):
+        start, end = int(starts[first]), int(wanted[last - 1]) + 1
+        if entry.stream.format.interlaced and end < len(packets):
+            end += int(packets["frame"][end] == NO_PICTURE)  # the last picture's second field
+        keep = packets["flags"][start:end] & DISPOSABLE == 0
+        keep[wanted[first:last] - start] = True
+        runs.append(np.flatnonzero(keep) + start)
+    return runs
+
+
+def read(file: MediaFile, entry: Entry, run: Run) -> Iterator[av.Packet]:
+    """Read packets by their offsets. Each has its number as `pts`."""
+    rows = entry.packets[run]
+    offsets, ends = rows["offset"], rows["offset"] + rows["size"]
+    apart = (offsets[1:] > ends[:-1] + _GAP_BYTES) | (offsets[1:] < ends[:-1])
+    apart |= np.diff((offsets - offsets[:1]) // _READ_BYTES) != 0
+    listed = list(
+        zip(run.tolist(), offsets.tolist(), ends.tolist(), rows["crc"].tolist(), strict=True)
+    )
+    for first, last in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(run)]):
+        base = listed[first][1]
+        block = memoryview(file.read_at(base, listed[last - 1][2] - base))
+        for number, offset, end, crc in listed[first:last]:
+            data = block[offset - base : end - base]
+            if zlib.crc32(data) != crc:
+                raise StaleEntry("its bytes are not those that were indexed")
+            packet: av.Packet = av.Packet(memoryview(b"".join((data, _PADDING)))[: len(data)])
+            packet.pts = number
+            yield packet
+
+
+def numbered(container: Any, video: av.VideoStream) -> Iterator[av.Packet]:
+    """Demux every packet from the start. Each has its number as `pts`."""
+    for number, packet in enumerate(each for each in container.demux(video) if each.size):
+        packet.pts, packet.dts = number, None
+        yield packet
+
+
+def demux(container: Any, video: av.VideoStream, entry: Entry, run: Run) -> Iterator[av.Packet]:
+    """As `read`, for containers that split packets up or keep part of them elsewhere."""
+    start, wanted, last = int(run[0]), set(run.tolist()), int(run[-1])
+    anchor = entry.keys[np.searchsorted(entry.keys, start, "right") - 1]
+    offset = int(entry.packets["offset"][anchor])
+    number, found = int(anchor), not anchor
+    if not found:
+        container.seek(max(offset - _SEEK_SLACK, 0), unsupported_byte_offset=True)
+    for packet in container.demux(video):
+        found = found or packet.pos == offset
+        if not found and (packet.pos or 0) > offset:
+            break
+        if not found or not packet.size:
+            continue
+        if number in wanted:
+            if zlib.crc32(packet) != entry.packets["crc"][number]:
+                break
+            packet.pts, packet.dts = number, None
+            yield packet
+        if number == last:
+            return
+        number += 1
+    raise StaleEntry("its bytes are not those that were indexed")

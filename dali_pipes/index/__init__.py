@@ -1,0 +1,1 @@
+"""What is known of each video: found once, stored, and memory-mapped."""

@@ -1,0 +1,232 @@
+"""A catalog joined with its index: which samples can be used, and the entry of each."""
+
+import hashlib
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_pipes.decode.packets import StaleEntry
+from dali_pipes.errors import BrokenFile, DataError
+from dali_pipes.index import build
+from dali_pipes.index.entry import Entry
+from dali_pipes.index.store import DamagedIndex, Record, Store
+from dali_pipes.media import Location, MediaFile
+from dali_pipes.sources.catalog import Catalog
+
+MAX_BAD = 0.1
+_HANDFUL = 5
+
+
+def cache_folder() -> Path:
+    """Where indexes are kept unless the user says otherwise."""
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("DALI_PIPES_CACHE") or Path(base, "dali-pipes"))
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.blake2b(os.fsencode(text), digest_size=8).digest()
+
+
+class Videos:
+    """Samples are numbered as the catalog lists them. Call `scan`, then `settle`."""
+
+    def __init__(
+        self, catalog: Catalog, folder: Path | None, *, deep: bool, max_bad: float
+    ) -> None:
+        self.catalog, self.deep, self._max_bad = catalog, deep, max_bad
+        own = f"{catalog.root.name[:40]}-{_hash(str(catalog.root)).hex()}"
+        self.store = Store(folder or cache_folder() / own)
+        self.keys = np.frombuffer(b"".join(map(_hash, catalog.names)), "<u8")
+        self.rows = self.store.find(self.keys)
+        self.usable = np.zeros(0, np.int64)
+        """The samples that were playable at the start. It never changes after `settle`."""
+        self.reasons: dict[int, str] = {}
+        """Why each bad sample is bad, including those found since the start."""
+        self._unreadable: dict[int, str] = {}  # by key; never stored, for it may pass
+        self._rescanned: dict[int, Record] = {}  # by key
+        self._unsaved: list[Record] = []
+        self._verified = np.zeros(len(catalog), bool)
+        self._warned = False
+        self._notice_missing_and_mended()
+
+    def path(self, sample: int) -> Path:
+        return self.catalog.root / self.catalog.names[sample]
+
+    def location(self, sample: int) -> Location:
+        catalog = self.catalog
+        if catalog.archives and catalog.archives[sample] and catalog.extents is not None:
+            archive = os.path.join(catalog.root, catalog.archives[sample])
+            return Location(archive, *catalog.extents[sample].tolist())
+        return Location(os.path.join(catalog.root, catalog.names[sample]))
+
+    def is_usable(self, samples: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return self.usable[np.searchsorted(self.usable, samples, "right") - 1] == samples
+
+    # Building
+
+    def scan(self, *, workers: int, progress: bool, share: int = 0, shares: int = 1) -> int:
+        """Index what is not indexed yet, or one share of that. Return the number of files."""
+        if not len(self._unindexed()):
+            return 0
+        self._reload()  # others may have done part of it
+        samples = self._unindexed()
+        samples = samples[self.keys[samples] % shares == share]
+        samples = np.sort(samples[np.unique(self.keys[samples], return_index=True)[1]])
+        files = [(int(self.keys[sample]), self.location(sample)) for sample in samples]
+
+        def records() -> Iterator[Record]:
+            for key, found in build.scan_all(
+                files, deep=self.deep, workers=workers, progress=progress
+            ):
+                if isinstance(found, str):
+                    self._unreadable[key] = found
+                else:
+                    yield found
+
+        if files:
+            try:
+                self.store.add(records())
+            except OSError as error:
+                raise DataError(
+                    f"cannot write the index in {self.store.folder}: {error.strerror}; "
+                    "name another folder with index= or DALI_PIPES_CACHE"
+                ) from error
+            self._reload()
+        return len(files)
+
+    def _reload(self) -> None:
+        found = self.store.find(self.keys)
+        newer = found["written"] > self.rows["written"]
+        self.rows[newer] = found[newer]
+
+    def _unindexed(self) -> NDArray[np.int64]:
+        needed = self.rows["segment"] < 0
+        if self.deep:
+            needed |= (self.rows["frames"] > 0) & np.isnan(self.rows["colour"][:, 0])
+        samples = np.flatnonzero(needed)
+        return samples[~np.isin(self.keys[samples], np.array(list(self._unreadable), np.uint64))]
+
+    def _notice_missing_and_mended(self) -> None:
+        """Look again at files that were absent or broken, without a call for each absent one."""
+        absent = np.flatnonzero(self.rows["segment"] < 0)
+        broken = np.flatnonzero((self.rows["segment"] >= 0) & (self.rows["frames"] == 0))
+        if not len(absent) + len(broken):
+            return
+
+        def listing(folder: str) -> set[str] | None:
+            try:
+                return {name.casefold() for name in os.listdir(folder)}
+            except OSError:  # the scan will find the cause
+                return None
+
+        def unchanged(sample: int) -> bool:
+            row = self.rows[sample]
+            with (
+                suppress(OSError, BrokenFile, DamagedIndex),
+                MediaFile(self.location(sample)) as file,
+            ):
+                self.store.blob(row)
+                return (file.size, file.modified_ns) == (row["size"], row["modified"])
+            return False
+
+        places = [os.path.split(self.location(sample).path) for sample in absent]
+        folders = list({folder for folder, _ in places})
+        with ThreadPoolExecutor(32) as pool:
+            listings = dict(zip(folders, pool.map(listing, folders), strict=True))
+            same = np.array(list(pool.map(unchanged, broken)), bool)
+        self.rows["segment"][broken[~same]] = -1
+        for sample, (folder, name) in zip(absent, places, strict=True):
+            present = listings[folder]
+            if present is not None and name.casefold() not in present:
+                self._unreadable[int(self.keys[sample])] = "missing"
+
+    def settle(self) -> None:
+        """Decide which samples are usable."""
+        self.store.merge_small()
+        bad = (self.rows["frames"] == 0) | (self.rows["segment"] < 0)
+        bad |= np.isin(self.keys, np.array(list(self._unreadable), np.uint64))
+        for sample in np.flatnonzero(bad).tolist():
+            reason = self._unreadable.get(int(self.keys[sample]))
+            self.reasons[sample] = reason or bytes(self.store.blob(self.rows[sample])).decode()
+        if self.catalog.spans is not None:
+            starts, seconds = self.catalog.spans[:, 0], self.rows["seconds"]
+            for sample in np.flatnonzero(~bad & (starts >= seconds)).tolist():
+                bad[sample] = True
+                self.reasons[sample] = (
+                    f"the list starts it at {starts[sample]:g} s, but it lasts {seconds[sample]:g} s"
+                )
+        self.usable = np.flatnonzero(~bad)
+
+    # Bad files
+
+    def report_bad(self) -> None:
+        """Raise if too many samples are bad; else warn, once."""
+        count, total = len(self.reasons), len(self.catalog)
+        too_many = count > max(self._max_bad * total, _HANDFUL) or not len(self.usable)
+        if not too_many and (self._warned or not count):
+            return
+        reasons = sorted(self.reasons.copy().items())
+        examples = {reason.partition(":")[0]: (sample, reason) for sample, reason in reasons[::-1]}
+        causes = Counter(reason.partition(":")[0] for _, reason in reasons)
+        lines = "".join(
+            f"\n  {number} such as {str(self.path(examples[cause][0]))!r}: {examples[cause][1]}"
+            for cause, number in causes.most_common(8)
+        )
+        summary = f"{count} of {total} files cannot be used"
+        if too_many:
+            limit = (
+                f", which is more than max_bad={self._max_bad:g} allows" if len(self.usable) else ""
+            )
+            raise DataError(f"{summary}{limit}:{lines}")
+        self._warned = True
+        warnings.warn(f"{summary}; loader.skipped lists them:{lines}", stacklevel=4)
+
+    # Reading, from any thread
+
+    def entry(self, sample: int) -> Entry:
+        """Raises `BrokenFile` or `OSError` if the file has gone bad since the start."""
+        key = int(self.keys[sample])
+        if key not in self._rescanned:
+            try:
+                blob = self.store.blob(self.rows[sample], verify=not self._verified[sample])
+                self._verified[sample] = True
+                return Entry.from_bytes(blob)
+            except DamagedIndex:
+                self.rescan(sample)
+        row, data = self._rescanned[key]
+        if not row["frames"]:
+            raise BrokenFile(data.decode())
+        return Entry.from_bytes(data)
+
+    def check(self, sample: int, entry: Entry, file: MediaFile) -> None:
+        """Raise `StaleEntry` if the open file is not the one that was indexed."""
+        rescanned = self._rescanned.get(int(self.keys[sample]))
+        row = self.rows[sample] if rescanned is None else rescanned[0]
+        if file.size != row["size"]:
+            raise StaleEntry("it changed while being read")
+        if file.modified_ns != row["modified"]:
+            if build.outline(file, entry) != row["outline"]:
+                raise StaleEntry("it changed while being read")
+            row["modified"] = file.modified_ns
+
+    def rescan(self, sample: int, *, decode: bool = False) -> None:
+        """Index one file again."""
+        key = int(self.keys[sample])
+        record = build.record_of(key, self.location(sample), deep=self.deep, decode=decode)
+        self._rescanned[key] = record
+        # A file that has broken is not stored as such, so a resumed run has the same order.
+        if record[0]["frames"]:
+            self._unsaved.append(record)
+
+    def save(self) -> None:
+        """Store what `rescan` has found."""
+        if self._unsaved:
+            with suppress(OSError):  # the index may be read-only
+                self.store.add(self._unsaved.pop(0) for _ in range(len(self._unsaved)))
