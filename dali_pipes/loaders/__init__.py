@@ -1,0 +1,1 @@
+"""The loaders, and the machinery that they share."""
