@@ -8,10 +8,13 @@ from itertools import chain, groupby
 from typing import Any
 
 import av
+import numpy as np
+from numpy.typing import NDArray
 
 from dali_pipes.decode.pictures import HDR_TRANSFERS, form_of, format_of
 from dali_pipes.index.entry import Format
 
+_EXACT = "bicubic+accurate_rnd+full_chroma_int+bitexact"
 _own = threading.local()
 
 
@@ -24,16 +27,35 @@ def conform(frames: Iterable[av.VideoFrame], first: Format) -> Iterator[av.Video
         if layout == (first.width, first.height, target.pixel_format) and form_of(found) == target:
             yield from progressive
             continue
-        if not hasattr(_own, "converter"):  # preparing to map tones takes seconds, so keep it
-            _own.converter = lru_cache(8)(_converter)
-        graph = _own.converter(found, first)
+        graph = _kept_converter(found, first, _EXACT)
         for frame in progressive:
             graph.push(frame)
             yield graph.pull()
 
 
-def _converter(found: Format, first: Format) -> Any:
-    options = f"{first.width}:{first.height}:flags=bicubic+accurate_rnd+full_chroma_int+bitexact"
+def thumbnails(
+    frames: Iterable[av.VideoFrame], height: int, width: int
+) -> Iterator[tuple[int, NDArray[np.int16]]]:
+    """Each frame's `pts` and (3, height, width) RGB. A pixel is the mean of four samples."""
+    small = Format(2 * width, 2 * height, "rgb24", 0, 0, 0, False)
+    for found, alike in groupby(frames, format_of):
+        graph = _kept_converter(found, small, "neighbor")
+        for frame in alike:
+            packet = frame.pts or 0
+            graph.push(frame)
+            samples = graph.pull().to_ndarray()
+            rows = np.add(samples[::2], samples[1::2], dtype=np.int16).transpose(2, 0, 1)
+            yield packet, (np.add(rows[..., ::2], rows[..., 1::2], order="C") + 2) >> 2
+
+
+def _kept_converter(found: Format, first: Format, flags: str) -> Any:
+    if not hasattr(_own, "converter"):  # preparing to map tones takes seconds, so keep it
+        _own.converter = lru_cache(8)(_converter)
+    return _own.converter(found, first, flags)
+
+
+def _converter(found: Format, first: Format, flags: str) -> Any:
+    options = f"{first.width}:{first.height}:flags={flags}"
     for side, form in (("in", form_of(found._replace(transfer=0))), ("out", form_of(first))):
         if form.matrix != "rgb":
             levels = "pc" if form.full_range else "tv"

@@ -80,9 +80,12 @@ def play(
 
 
 def play_run(
-    file: MediaFile, entry: Entry, run: packets.Run, on_damage: OnDamage
+    file: MediaFile, entry: Entry, run: packets.Run, on_damage: OnDamage, *, rough: bool = False
 ) -> Iterator[av.VideoFrame]:
-    """Decode one run with a new decoder, so that nothing decoded before can change its pixels."""
+    """Decode one run with a new decoder, so that nothing decoded before can change its pixels.
+
+    `rough` frames are good enough for thumbnails, and come sooner.
+    """
     start, flags = int(run[0]), entry.packets["flags"]
 
     def unless_expected(packet: int, text: str) -> None:
@@ -98,6 +101,8 @@ def play_run(
             container, video = stack.enter_context(file.demuxer())
             decoder = new_decoder(entry.stream) if start else configure(video.codec_context)
             source = packets.demux(container, video, entry, run)
+        if rough and decoder.name == "h264":  # HEVC's own checksums would fail
+            decoder.options["skip_loop_filter"] = "all"
         yield from play(decoder, source, unless_expected)
 
 
