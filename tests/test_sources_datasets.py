@@ -225,6 +225,14 @@ def test_hugging_face_folders(tmp_path):
         read_catalog(tmp_path)
 
 
+def test_a_stray_metadata_file_hides_no_videos(tmp_path):
+    make(tmp_path, "a/x.mp4", "b/y.mp4", **{"metadata.csv": "id,duration\nx,3\n"})
+    assert labelled(read_catalog(tmp_path)) == [("a/x.mp4", 0), ("b/y.mp4", 1)]
+    make(tmp_path, **{"a/metadata.csv": "file_name,text\nx.mp4,A cat\n"})
+    catalog = read_catalog(tmp_path)
+    assert (catalog.names, catalog.captions) == (["a/x.mp4", "b/y.mp4"], [("A cat",), ()])
+
+
 def test_parquet(tmp_path):
     pa = pytest.importorskip("pyarrow")
     parquet = pytest.importorskip("pyarrow.parquet")

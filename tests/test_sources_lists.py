@@ -43,6 +43,8 @@ NAMES = ["a/one.mp4", "b/my clip, part 2.MP4", "#fun;3.avi"]
         '{0},7\n"{1}",0\n{2},12\n',
         '{0}, 7\n"{1}", 0\n{2}, 12\n',
         'sep=;\n{0};7\n{1};0\n"{2}";12\n',
+        "{0} 7.000e+00\n{1} 0.000e+00\n{2} 1.200e+01\n",
+        '```\n{0},7\n"{1}",0\n{2},12\nTotal,19\n```\n',
         "{0}|7\n{1}|0\n{2}|12\n",
         'Video list,,\n,,\n File Name ,LABEL,\n{0},7.0,\n,,\n"{1}",0.0,\n{2},12.0,\n',
         ',label,video\n0,7,{0}\n1,0,"{1}"\n,label,video\n2,12,{2}\n',
@@ -134,6 +136,8 @@ def test_names_are_sorted_unless_classes_say_otherwise(read, tmp_path):
         "first.txt": "0 run\n1 sit\n2 high jump\n",
         "last.txt": "high jump 2\nrun 0\nsit 1\n",
         "table.csv": 'id,name\n0,run\n1,sit\n2,"high jump"\n',
+        "wide.csv": "Classes;;\nName; ID; Note\nsit;1.0;x\nrun;0.0;\nhigh jump;2.0;y\n",
+        "spaced.txt": "id name\n0 run\n1 sit\n2 high jump\n",
         "list.json": '["run", "sit", "high jump"]',
         "map.json": '{"run": "0", "sit": "1", "high jump": "2"}',
         "id2label.json": '{"0": "run", "1": "sit", "2": "high jump"}',
@@ -171,6 +175,7 @@ def test_rows_of_one_file_and_span_merge(read):
     [
         ("c.csv", "video,caption_1,caption_2\na.mp4,a cat,a dog\n", None),
         ("c.csv", "video,captions\na.mp4,\"['a cat', 'a dog']\"\n", None),
+        ("c.csv", "video,captions\na.mp4,['a cat' 'a dog']\n", None),
         ("c.csv", "video,en,de,fr\na.mp4,a cat,a dog,x\n", "caption=en,caption=de"),
         ("c.csv", "Datei;Satz\na.mp4;a cat\na.mp4;a dog\n", {"caption": "satz"}),
         ("c.tsv", "a.mp4\ta cat\na.mp4\ta dog\n", "path,caption"),
@@ -205,6 +210,8 @@ def test_ids_find_their_files(read, tmp_path):
         ("", {}, "is empty"),
         ("path,label\n", {}, "lists no samples"),
         ("a.mp4 1\nb.mp4 1O\n", {}, "line 2.*'1O'.*classes="),
+        ("a.mp4 run\nb.mp4 RUN\n", {}, "line 2.*spelling of 'run'.*classes="),
+        ("youtube_id;time_start;time_end\nx;1.120;1.130\n", {}, "line 2.*whole seconds"),
         ("a.mp4 1.5\n", {}, "line 1.*not a whole number"),
         ("a.mp4 cat\n\nb.mp4 dog\n", {"classes": ["cat"]}, "line 3.*'dog'.*classes="),
         ("a.mp4 1\n", {"classes": ["cat"]}, "line 1.*past the last class"),
@@ -226,6 +233,7 @@ def test_ids_find_their_files(read, tmp_path):
         ("a.mp4 0\n".encode("utf-16"), {}, "encoding="),
         pytest.param("a.mp4 0\n" + "x" * 1_000_001, {}, "line 2.*limit", id="long line"),
         pytest.param("a.mp4" + ",1" * 1000, {}, "line 1.*limit", id="many cells"),
+        pytest.param("a.mp4 1" + ",1" * 1000, {}, "line 1.*limit", id="many labels"),
     ],
 )
 def test_bad_or_ambiguous_lists_name_the_cause(read, text, options, message):

@@ -1,6 +1,8 @@
 """The value of one cell: labels, captions or a time. Bad ones raise `ValueError` with the cause."""
 
 import ast
+import contextlib
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +16,9 @@ Label = int | str
 T = TypeVar("T")
 
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:\.0*)?")
+_EXPONENT = re.compile(r"-?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_QUOTED_LIST = re.compile(rf"\[(?:{_QUOTED}[,\s]*+)*+\]")
 _SEVERAL = re.compile(r"\[?[0-9]+(?:[\s,;|]+[0-9]+)*\]?")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d+)?)")
 
@@ -47,11 +52,12 @@ def is_blank(cell: Any) -> bool:
 
 
 def whole_number(label: Label) -> int | None:
-    """The integer that a label spells, if any. pandas writes 3 as 3.0 in a column with gaps."""
+    """The integer that a label spells, if any. pandas may write 3 as 3.0, NumPy as 3.0e+00."""
     if isinstance(label, int):
         return label
-    match = _WHOLE.fullmatch(label)
-    return int(match[1]) if match else None
+    if match := _WHOLE.fullmatch(label):
+        return int(match[1])
+    return int(float(label)) if _EXPONENT.fullmatch(label) and float(label).is_integer() else None
 
 
 def parse_labels(cell: Any, several_names: bool = False) -> tuple[Label, ...]:
@@ -89,6 +95,8 @@ def parse_captions(cell: Any) -> tuple[str, ...]:
 
 def parse_seconds(cell: Any, absent: float, decimal_comma: bool = False) -> float:
     """Seconds from a number or from `[h:]m:s`. `decimal_comma` settles what 1,234 means."""
+    if type(cell) is str and cell.replace(".", "", 1).isdecimal():
+        return float(cell)
     if is_blank(cell):
         return absent
     text = str(_plain(cell)).strip()
@@ -113,9 +121,10 @@ def _plain(cell: Any) -> Any:
     """Python's own types for arrays and tensors, and for a list that pandas wrote as text."""
     if not isinstance(cell, str):
         return cell.tolist() if hasattr(cell, "tolist") else cell
-    if cell == "[]" or (cell.startswith(("['", '["')) and cell.endswith(("']", '"]'))):
-        try:
-            return ast.literal_eval(cell)
-        except (ValueError, SyntaxError):
-            return cell
+    if cell.startswith("[") and _QUOTED_LIST.fullmatch(cell):
+        with contextlib.suppress(ValueError):
+            return json.loads(cell)
+        # One at a time, because NumPy prints no commas and Python would join the strings.
+        with contextlib.suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
     return cell

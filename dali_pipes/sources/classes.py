@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -16,8 +17,10 @@ from dali_pipes.sources.cells import Label, whole_number
 from dali_pipes.sources.options import Classes
 from dali_pipes.sources.roles import ID_NAMES, NAMES, fold
 from dali_pipes.sources.tables import numbered_lines, open_text, read_json
+from dali_pipes.sources.text import SEPARATORS, split_line
 
 MAX_CLASSES = 10_000_000
+MAX_LABELS_PER_SAMPLE = 1_000
 
 _NUMBER_FIRST = re.compile(r'"?(?P<label>\d+)"?[\s,;|:]+(?P<name>.+)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*[^\s,;|:])[\s,;|:]+"?(?P<label>\d+)"?')
@@ -32,13 +35,13 @@ def read_classes(classes: Classes, encoding: str | None = None) -> dict[str, int
     if path.suffix.lower() == ".json":
         return _numbered(read_json(path, encoding), str(path))
     with open_text(path, encoding) as file:
-        lines = [text for _, line in numbered_lines(file) if (text := line.strip(" \t\n,;|"))]
-    lines = [line for line in lines if not line.startswith("# ")]
-    for position, line in enumerate(lines[:10]):
-        words = [fold(word) for word in re.split(r"[\t,;|]| (?=\w+$)", line)]
-        if _HEADINGS.issuperset(words) and (len(words) > 1 or words[0] in ("name", "label")):
-            lines = lines[position + 1 :]
-            break
+        lines = [text for _, line in numbered_lines(file) if (text := line.strip().rstrip(",;|"))]
+    lines = [line for line in lines if not line.startswith(("# ", "```"))]
+    spaced = lines[0].split(" ") if lines and set(lines[0]).isdisjoint(SEPARATORS) else []
+    if len(spaced) > 1 and _HEADINGS.issuperset(map(fold, spaced)):
+        del lines[0]
+    if pairs := _headed_table(lines, path):
+        return _checked(pairs, str(path))
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         found = [pattern.fullmatch(line) for line in lines]
         pairs = [(_unquote(match["name"]), int(match["label"])) for match in found if match]
@@ -50,6 +53,26 @@ def read_classes(classes: Classes, encoding: str | None = None) -> dict[str, int
             odd = lines[found.index(None)]
             raise DataError(f"{path}: the line {odd!r:.80} has no number, though the others do")
     return _numbered(list(map(_unquote, lines)), str(path))
+
+
+def _headed_table(lines: list[str], path: Path) -> list[tuple[Any, Any]]:
+    """Each name and label of a table with a header such as `id,name`; empty for other files."""
+    for position, line in enumerate(lines[:10]):
+        separator = next((s for s in SEPARATORS if s in line), " ")
+        header = [fold(cell) for cell in split_line(line, separator)]
+        known = [i for i, name in enumerate(header) if name in _HEADINGS]
+        if separator == " " or len(known) < 2:
+            if header in (["name"], ["label"]) and not position:
+                return [(_unquote(name), label) for label, name in enumerate(lines[1:])]
+            continue
+        rows = [split_line(row, separator) + [""] * len(header) for row in lines[position + 1 :]]
+        columns = [[row[i].strip() for row in rows] for i in known]
+        numbered = [c for c in columns if c and whole_number(c[0]) is not None]
+        named = [c for c in columns if c not in numbered and all(c)]
+        if not (numbered and named):
+            raise DataError(f"{path} needs a column of labels and a column of names, both full")
+        return list(zip(named[0], numbered[0], strict=True))
+    return []
 
 
 def _unquote(name: str) -> str:
@@ -83,16 +106,18 @@ def _checked(pairs: list[tuple[Any, Any]], origin: str) -> dict[str, int]:
     return labels
 
 
+def _respelled(name: str) -> str:
+    """What stays of a class name through typing, and through scripts that make folders of it."""
+    return re.sub(r"[\s_()'\"]+|(?<!^)-|\.$", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
 def class_finder(classes: Mapping[str, int]) -> Callable[[str], int | None]:
-    """Look names up as written or, where only one class fits, as folders respell them."""
-
-    def key(name: str) -> str:
-        return re.sub(r"[\s_()'\"]+|(?<!^)-", "", name).casefold()
-
+    """Look names up as written or, where only one class fits, in another spelling."""
     loose: dict[str, int | None] = {}
     for name, label in classes.items():
-        loose[key(name)] = label if loose.get(key(name), label) == label else None
-    return lambda name: classes.get(name, loose.get(key(name)))
+        key = _respelled(name)
+        loose[key] = label if loose.get(key, label) == label else None
+    return lambda name: classes.get(name, loose.get(_respelled(name)))
 
 
 def number_labels(
@@ -118,7 +143,13 @@ def number_labels(
             return {label: whole_number(label) or 0 for label in used}, None
         # Folders are names whatever they spell. In a list, numbering "3" anew would change it.
         known = set(names)
+        spellings: dict[str, Label] = {}
         for label in used:
+            other = spellings.setdefault(_respelled(str(label)), label)
+            if other != label and not {other, label} <= known:
+                raise refuse(
+                    label, f"may be another spelling of {other!r}. Mend it, or pass classes="
+                )
             if label not in known and re.fullmatch(r"-?\d*\.\d*[1-9]\d*", str(label)):
                 raise refuse(label, "is not a whole number; pass classes= if it is a name")
             if label not in known and whole_number(label) is not None:
@@ -146,10 +177,14 @@ def number_labels(
 
 
 def label_array(
-    rows: Sequence[tuple[Label, ...]], numbers: Mapping[Label, int]
+    rows: Sequence[tuple[Label, ...]], numbers: Mapping[Label, int], where: Callable[[int], str]
 ) -> NDArray[np.int64]:
     """(N,) labels or, if a row has several, (N, K); `NO_LABEL` fills the gaps."""
     counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    if counts.max() > MAX_LABELS_PER_SAMPLE:
+        raise DataError(
+            f"{where(int(counts.argmax()))}: over the limit of {MAX_LABELS_PER_SAMPLE:,} labels"
+        )
     labels = np.full((len(rows), counts.max()), NO_LABEL, np.int64)
     values = np.fromiter(map(numbers.__getitem__, chain.from_iterable(rows)), np.int64)
     labels[np.arange(labels.shape[1]) < counts[:, None]] = values

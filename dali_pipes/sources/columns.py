@@ -135,8 +135,8 @@ def _evident_order(table: Table) -> tuple[str, ...]:
     if not _holds_files(paths) and any(map(_holds_files, rest)):
         order = ",".join("path" if _holds_files(column) else "-" for column in table.columns)
         raise ask(0, "the path is not the first cell, so say what the others are", order)
-    words = {cell for column in rest for cell in set(column) if cell}
-    words = {cell for cell in words if not _NUMBERS.fullmatch(cell)}
+    wordy = [column for column in rest if not _NUMBERS.fullmatch(" ".join(column) + " ")]
+    words = {cell for cell in set(chain(*wordy)) if cell and not _NUMBERS.fullmatch(cell)}
     if len(rest) == 1:
         if doubtful := {word for word in words if not _ONE_WORD.fullmatch(word)}:
             for row, (path, cell) in enumerate(zip(paths, rest[0], strict=True)):
@@ -146,7 +146,7 @@ def _evident_order(table: Table) -> tuple[str, ...]:
         return ("path", "label")
     if not words:
         spaced = table.separator == " "
-        later = {cell for column in rest[1:] for cell in set(column) if cell}
+        later = filter(None, chain(*rest[1:]))
         # A spreadsheet may write a label as 3.0, but nothing that writes spaced lists does.
         timed = any(whole_number(cell) is None or (spaced and "." in cell) for cell in later)
         if timed and len(rest) <= 3 and all(c.lstrip("-").isdigit() for c in set(rest[0]) if c):

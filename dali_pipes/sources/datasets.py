@@ -47,13 +47,14 @@ class Reading:
 def kinetics(table: Table, reading: Reading) -> Entries:
     """`label,youtube_id,time_start,time_end,split`: the times name a file that is already cut."""
     entries = reading.entries(table, path=("youtube_id",), start=("time_start",), end=("time_end",))
-    ids = [
-        f"{video}_{start:06.0f}_{end:06.0f}"
-        for video, start, end in zip(
-            entries.paths, entries.starts or (), entries.ends or (), strict=True
-        )
-    ]
-    groups = entries.labels and [str(labels[0]) if labels else "" for labels in entries.labels]
+    ids: list[str] = []
+    for video, start, end in zip(
+        entries.paths, entries.starts or (), entries.ends or (), strict=True
+    ):
+        if not (start.is_integer() and end.is_integer()):
+            raise DataError(f"{entries.where(len(ids))}: Kinetics times must be whole seconds")
+        ids.append(f"{video}_{start:06.0f}_{end:06.0f}")
+    groups = [str(labels[0]) if labels else "" for labels in entries.labels or ()]
     entries = replace(entries, paths=[], starts=None, ends=None)
     table.columns.clear()  # The largest lists are of this kind, and listings come next.
     entries.paths = locate(
@@ -66,7 +67,8 @@ def webvid(table: Table, reading: Reading) -> Entries:
     """`videoid`, `name` (the caption) and `page_dir`."""
     entries = reading.entries(table, path=("videoid",), caption=("name",))
     pages = [str(page or "") for page in table.get("page_dir") or ()]
-    entries.paths = locate(reading.base, entries.paths, pages, entries.splits)
+    ids = [video.removesuffix(".0") for video in entries.paths]  # As pandas may write them.
+    entries.paths = locate(reading.base, ids, pages, entries.splits)
     return entries
 
 

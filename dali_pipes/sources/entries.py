@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ import numpy as np
 
 from dali_pipes.errors import DataError
 from dali_pipes.sources.catalog import Catalog
-from dali_pipes.sources.cells import Label, whole_number
+from dali_pipes.sources.cells import Label
 from dali_pipes.sources.classes import label_array, number_labels
 from dali_pipes.sources.media import ADDRESS
 
@@ -99,7 +100,8 @@ def join(parts: Sequence[Entries], origin: str) -> Entries:
 
 def split_key(name: str) -> str:
     """One spelling for each split: `Validation` and `val` are the same."""
-    return _SPLITS.get(name.casefold(), name.casefold())
+    name = unicodedata.normalize("NFKC", name).casefold()
+    return _SPLITS.get(name, name)
 
 
 def is_split(name: str) -> bool:
@@ -134,9 +136,10 @@ def to_catalog(
     """Choose the split, settle the root, merge rows of one sample and number the labels."""
     if (rows := rows_of_split(entries.splits, split, entries.origin)) is not None:
         # The other splits' classes count, so that every split of a source numbers them alike.
-        others = set(chain.from_iterable(entries.labels or ()))
-        names = [str(label) for label in others if whole_number(label) is None]
-        entries = replace(entries.take(rows), class_names=entries.class_names + names)
+        if entries.labels and not (classes or entries.classes):
+            _, everyone = number_labels(entries.labels, None, entries.class_names, entries.where)
+            classes = {name: label for label, name in enumerate(everyone or ())} or None
+        entries = entries.take(rows)
     if not entries.paths:
         raise DataError(f"{entries.origin} lists no samples")
     root, paths = _relative(entries, root)
@@ -150,7 +153,7 @@ def to_catalog(
         numbers, class_names = number_labels(
             entries.labels, classes or entries.classes, entries.class_names, entries.where
         )
-        labels = label_array(entries.labels, numbers)
+        labels = label_array(entries.labels, numbers, entries.where)
     spans = None
     if entries.starts or entries.ends:
         spans = np.empty((len(entries.paths), 2))

@@ -39,7 +39,18 @@ def read_list(reading: Reading, subset: Path | None = None) -> Entries:
     if subset:
         raise DataError(f"split={str(subset)!r} is a file, which only MSR-VTT's JSON takes")
 
-    table = _table(content, reading.path)
+    return _read_table(_table(content, reading.path), reading)
+
+
+def read_metadata(reading: Reading) -> Entries | None:
+    """The rows of a Hugging Face metadata file; None if it has the name but no `file_name`."""
+    table = _table(_load(reading), reading.path)
+    if "path" in reading.roles.named or any(fold(x).endswith("filename") for x in table.header):
+        return _read_table(table, reading)
+    return None
+
+
+def _read_table(table: Table, reading: Reading) -> Entries:
     names = set(map(fold, table.header))
     roles = reading.roles
     # Whoever says where the paths or the times are has a table of their own.

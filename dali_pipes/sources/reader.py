@@ -8,15 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dali_pipes.errors import DataError
 from dali_pipes.sources.catalog import Catalog
 from dali_pipes.sources.classes import read_classes
 from dali_pipes.sources.datasets import HMDB51_NAME, Reading, hmdb51
-from dali_pipes.sources.entries import ALL, Entries, join, rows_of_split, split_in, to_catalog
+from dali_pipes.sources.entries import (
+    ALL,
+    Entries,
+    is_split,
+    join,
+    rows_of_split,
+    split_in,
+    to_catalog,
+)
 from dali_pipes.sources.folders import read_tree, walk
-from dali_pipes.sources.lists import LIST_SUFFIXES, read_list
+from dali_pipes.sources.lists import LIST_SUFFIXES, read_list, read_metadata
 from dali_pipes.sources.media import ADDRESS, MEDIA_SUFFIXES, VIDEO_SUFFIXES
 from dali_pipes.sources.options import ListOptions, Source
 from dali_pipes.sources.records import ORIGIN, as_items, read_records, rebased
@@ -141,8 +149,8 @@ class _Reader:
         others = [name for name in names if not name.lower().endswith(self.suffixes)]
         tars = [name for name in others if name.lower().endswith(".tar")]
         metadata = [name for name in others if os.path.basename(name).lower() in _METADATA]
-        if metadata and (media or not tars):
-            return self._read_metadata(folder, metadata)
+        if (media or not tars) and (listed := self._read_metadata(folder, metadata, media)):
+            return listed
         flags = [folder / name for name in others if HMDB51_NAME.fullmatch(os.path.basename(name))]
         if flags and not media:
             return self._read_lists(flags, str(folder))
@@ -170,23 +178,28 @@ class _Reader:
         chosen = tars if rows is None else [tars[row] for row in rows]
         return read_tars(folder, chosen, self.suffixes, self.roles, self.cache)
 
-    def _read_metadata(self, folder: Path, files: list[str]) -> Entries:
+    def _read_metadata(self, folder: Path, files: list[str], media: list[str]) -> Entries | None:
         """A Hugging Face folder: each metadata file lists paths relative to itself."""
-        if len(set(map(os.path.dirname, files))) < len(files):
-            raise DataError(f"{folder} holds {', '.join(files)}; give the one to read")
-        parts = []
+        parts: dict[str, Entries] = {}
         for name in files:
-            path = folder / name
-            entries = read_list(self._reading(path, path.parent))
+            path, prefix = folder / name, name.removesuffix(os.path.basename(name))
+            if not (entries := read_metadata(self._reading(path, path.parent))):
+                continue
+            if prefix in parts:
+                raise DataError(f"{path.parent} holds several metadata files; give the one to read")
             splits = entries.splits or [split_in(name)] * len(entries.paths)
             if not any(splits):  # One file at the top may list train/ and test/ together.
-                folders = [path.partition("/")[0] if "/" in path else "" for path in entries.paths]
-                split_of = {top: top if split_in(top) == top else "" for top in set(folders)}
-                if all(split_of.values()):
-                    splits = folders
-            parts.append(replace(entries, splits=splits))
+                tops = [item.partition("/")[0] for item in entries.paths]
+                splits = tops if all(map(is_split, set(tops))) else splits
+            parts[prefix] = replace(entries, splits=splits)
+        if not parts:
+            return None
         self.root = self.root or folder
-        return join(parts, str(folder))
+        covered = tuple(parts)
+        if rest := [name for name in media if not name.startswith(covered)]:
+            splits = [split_in(os.path.dirname(name)) for name in rest]
+            parts[""] = Entries(str(folder), folder, rest, rest.__getitem__, splits=splits)
+        return join(list(parts.values()), str(folder))
 
 
 def _expand(source: str) -> list[str]:
@@ -202,7 +215,7 @@ def _expand(source: str) -> list[str]:
         raise DataError(f"{source} names {count:,} files; the limit is {MAX_EXPANSION:,}")
     try:
         patterns = list(braceexpand(source, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # Braces that do not pair up are part of a name.
         patterns = [source]
     files = []
     for pattern in patterns:

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -55,9 +55,12 @@ class Table:
 
 
 def from_rows(
-    origin: str, header: list[str], rows: Iterable[Row], separator: str | None = None
+    origin: str, header: list[str], rows: Iterable[Row], separator: str, unused: Container[int]
 ) -> Table:
-    """Gather rows of text. Working in chunks keeps only one copy of cells that repeat."""
+    """Gather rows of text, leaving the `unused` columns blank.
+
+    Working in chunks keeps only one copy of cells that repeat.
+    """
     numbers = array("q")
     columns: list[list[Any]] = [[] for _ in header]
     rows = iter(rows)
@@ -69,8 +72,8 @@ def from_rows(
         columns += [[""] * len(numbers) for _ in range(width - len(columns))]
         seen: dict[str, str] = {}
         blank = [""] * len(chunk)
-        for column, values in zip_longest(columns, zip_longest(*cells, fillvalue="")):
-            values = list(map(str.strip, values or blank))
+        for i, (column, raw) in enumerate(zip_longest(columns, zip_longest(*cells, fillvalue=""))):
+            values = blank if raw is None or i in unused else list(map(str.strip, raw))
             column.extend(map(seen.setdefault, values, values))
         numbers.extend(lines)
     # Spreadsheets pad a table with columns that have neither a name nor a value.

@@ -29,6 +29,7 @@ def read_tars(
     base: Path, paths: list[str], suffixes: tuple[str, ...], roles: Roles, cache: Path | None
 ) -> Entries:
     """One row for each member that ends in one of `suffixes`, in the order of the shards."""
+    fields: dict[str, list[str]]
     fields = {role: list(roles.named[role]) for role in ("label", "caption") if role in roles.named}
     # Threads overlap the waits of a network file system.
     pool = ThreadPoolExecutor(8)

@@ -17,7 +17,7 @@ HEAD_LINES = 100
 
 Line = tuple[int, str]
 
-_PADDING = ' \t,;|"\n\r\xa0\x1a'
+_PADDING = ' \t,;|"`\n\r\xa0\x1a'
 _FILE_NAME = re.compile(rf"{SUFFIX_PATTERN}(?=[\s,;|\"'#]|$)")
 # Any suffix but a document's, so that a row of an unusual format is never taken for a title.
 _ANY_FILE_NAME = re.compile(
@@ -40,16 +40,24 @@ def read_text(path: Path, roles: Roles, encoding: str | None) -> Table:
         raise DataError(f"{path} is empty")
     first, header, separator = _shape(head, roles)
 
+    # Download addresses can outweigh all the rest of a list.
+    said = {*map(fold, chain(*roles.named.values()))}
+    folded = [fold(name) for name in header]
+    unused = {i for i, name in enumerate(folded) if name.endswith("url") and name not in said}
+    if roles.order or set(folded).isdisjoint(NAMES["path"]):
+        unused = set()
+
     def read(quoted: bool) -> Table:
         with open_text(path, encoding) as file:
             lines = islice(numbered_lines(file), first - 1, None)
             if separator == " ":
-                rows = _spaced_rows(_content(lines), roles.order or list(map(fold, header)))
+                rows = _spaced_rows(_content(lines), roles.order or folded)
             else:
                 rows = _delimited_rows(path, lines, first, separator, quoted)
             if header:  # Lists that were joined repeat it.
                 rows = (row for row in rows if row[1] != header)
-            return from_rows(str(path), [name.strip() for name in header], rows, separator)
+            names = [name.strip() for name in header]
+            return from_rows(str(path), names, _without_total(rows), separator, unused)
 
     try:
         return read(quoted=True)
@@ -73,6 +81,19 @@ def split_line(line: str, separator: str) -> list[str]:
 
 def _content(lines: Iterable[Line]) -> Iterator[Line]:
     return (item for item in lines if item[1].strip(_PADDING) and not _is_comment(item[1]))
+
+
+def _without_total(rows: Iterable[Row]) -> Iterator[Row]:
+    """Leave out the row of sums that a spreadsheet may end with."""
+    last = None
+    for row in rows:
+        if last:
+            yield last
+        last = row
+    if last:
+        first = fold(next(filter(str.strip, last[1]), ""))
+        if first not in ("total", "totals", "grandtotal") or any(map(is_media, last[1])):
+            yield last
 
 
 def _is_comment(line: str) -> bool:
