@@ -152,6 +152,11 @@ def test_names_are_sorted_unless_classes_say_otherwise(read, tmp_path):
     assert read("a.mp4 2\n", classes=wanted).labels.tolist() == [2]
 
 
+def test_names_that_look_the_same_are_one_class(read):
+    text = "path,label\na.mp4,caf\xe9 au lait\nb.mp4,cafe\u0301\xa0au  lait\n"
+    assert read(text).classes == ["caf\xe9 au lait"]
+
+
 def test_splits_of_one_table_number_their_classes_alike(read):
     text = "path,label,split\na.mp4,ant,train\nb.mp4,bee,train\nc.mp4,bee,Validation\n"
     val = read(text, split="val")

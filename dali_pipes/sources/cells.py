@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -71,7 +72,7 @@ def parse_labels(cell: Any, several_names: bool = False) -> tuple[Label, ...]:
         return (int(cell),)
     if not isinstance(cell, str):
         raise ValueError(f"the label {cell!r:.80} is neither a whole number nor a name")
-    cell = cell.strip()
+    cell = " ".join(unicodedata.normalize("NFC", cell).split())
     if _SEVERAL.fullmatch(cell):
         return tuple(re.findall(r"[0-9]+", cell))
     if several_names:

@@ -38,15 +38,21 @@ def read_tars(
     finally:
         pool.shutdown(cancel_futures=True)
     shards = [path for path, listing in zip(paths, listings, strict=True) for _ in listing]
-    rows = [row for listing in listings for row in listing]
-    members: list[Any] = [tuple(row[:3]) for row in rows]
+    members: list[Any] = []
+    labels: list[Any] = []
+    captions: list[Any] = []
+    for listing in listings:
+        members += (tuple(row[:3]) for row in listing)
+        labels += (row[3] for row in listing)
+        captions += (row[4] for row in listing)
+        listing.clear()  # Otherwise every sample is held twice.
 
     def where(row: int) -> str:
         return f"{base / shards[row]}, member {members[row][0]}"
 
     origin = str(base / paths[0]) + (" and the other shards" if len(paths) > 1 else "")
-    labels = parse_column([row[3] for row in rows], parse_labels, where)
-    captions = parse_column([row[4] for row in rows], parse_captions, where)
+    labels = parse_column(labels, parse_labels, where)
+    captions = parse_column(captions, parse_captions, where)
     for role, values in (("label", labels), ("caption", captions)):
         if fields.get(role) and not any(values):
             raise DataError(
