@@ -29,6 +29,8 @@ from dali_pipes.trainers.logs import read_metrics
 from dali_pipes.trainers.run import Run
 from dali_pipes.trainers.step import Step
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 CPU = torch.device("cpu")
 SETTINGS = {"epochs": 4, "batch_size": 4, "checkpoint_seconds": 0, "log_steps": 1, "device": "cpu"}
 
@@ -268,9 +270,7 @@ def work(folder):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, *local, __file__, folder], check=True, timeout=300)
+    subprocess.run([*TORCHRUN, __file__, folder], check=True, timeout=300)
     return folder, [torch.load(folder / f"rank{number}.pt") for number in (0, 1)]
 
 

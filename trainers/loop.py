@@ -122,7 +122,7 @@ class _Loop:
             batch_size=settings.batch_size * world_size(),
             learning_rate=settings.learning_rate,
             weight_decay=settings.weight_decay,
-            scale=settings.scale_learning_rate,
+            scale=settings.scale_rate,
             rate_factors=method.rate_factors,
         )
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -304,7 +304,7 @@ class _Loop:
                 self.run.export(name, module)
 
     def _diverge(self, cause: str) -> NoReturn:
-        message = f"{cause} after {self._where()}; try a lower learning rate, or clip_gradient"
+        message = f"{cause} after {self._where()}; try a lower learning rate"
         if self.run is not None and self.run.checkpoint_file.exists():
             message += f". The last good checkpoint is {self.run.checkpoint_file}"
         raise Diverged(message)

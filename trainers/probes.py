@@ -1,10 +1,9 @@
 """Scores of frozen features: a linear probe and nearest-neighbour retrieval."""
 
-import warnings
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 from sklearn.pipeline import make_pipeline
@@ -16,6 +15,17 @@ FOLDS = 5
 Floats, Integers = NDArray[np.floating], NDArray[np.integer]
 
 
+class Labelled(NamedTuple):
+    """N samples."""
+
+    features: Floats
+    """(N, D)."""
+    labels: Integers
+    """(N,) from 0."""
+    names: NDArray[np.str_]
+    """(N,) what makes two samples the same one, such as the file's real path."""
+
+
 def top_k(scores: Floats, labels: Integers) -> dict[str, float]:
     """Top-1 and top-5 accuracy, in percent, of `scores` (N, classes). −inf is never a guess."""
     guesses = np.argsort(-scores, axis=1, kind="stable")[:, :5]
@@ -23,59 +33,42 @@ def top_k(scores: Floats, labels: Integers) -> dict[str, float]:
     return {f"top{k}": 100 * float(hits[:, :k].any(1).mean()) for k in (1, 5)}
 
 
-def linear_probe(
-    train: Floats,
-    train_labels: Integers,
-    test: Floats,
-    test_labels: Integers,
-    *,
-    twins: Integers | None = None,
-    c: float = 1.0,
-) -> dict[str, float]:
-    """Top-1 and top-5 of a logistic regression on standardised features (N, D).
+def linear_probe(train: Labelled, test: Labelled, c: float = 1.0) -> dict[str, float]:
+    """Top-1 and top-5 of a logistic regression on standardised features.
+
+    Test samples that are also in `train` are scored in folds, each by a probe fitted without them.
 
     Args:
-        twins: (len(test),) the training row that is the same sample, or −1. Such samples are
-            scored in folds, each by a probe that was fitted without them.
         c: the inverse of the regularisation's strength.
     """
-    if len(np.unique(train_labels)) < 2:
+    if len(np.unique(train.labels)) < 2:
         raise DataError("a probe needs at least two classes, and the training data has one")
-    twins = np.full(len(test), -1) if twins is None else twins
     # Dealt class by class, so that no fold takes all of a class that has several samples.
-    dealt = np.argsort(np.argsort(train_labels, kind="stable")) % FOLDS
-    folds = np.where(twins >= 0, dealt[twins], -1)
-    scores = np.full((len(test), max(train_labels.max(), test_labels.max()) + 1), -np.inf)
+    dealt = np.argsort(np.argsort(test.labels, kind="stable")) % FOLDS
+    folds = np.where(np.isin(test.names, train.names), dealt, -1)
+    known = np.union1d(train.labels, test.labels)
+    scores = np.full((len(folds), len(known)), -np.inf)
     for fold in np.unique(folds):
         scored = np.flatnonzero(folds == fold)
-        kept = ~np.isin(np.arange(len(train)), twins[scored])
-        classes = np.unique(train_labels[kept])
-        if len(classes) == 1:
-            scores[scored, classes[0]] = 0
+        kept = ~np.isin(train.names, test.names[scored])
+        classes = np.searchsorted(known, np.unique(train.labels[kept]))
+        if len(classes) < 2:
+            scores[np.ix_(scored, classes)] = 0
             continue
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=1000))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            probe.fit(train[kept], train_labels[kept])
-        scores[np.ix_(scored, classes)] = probe.predict_proba(test[scored])
-    return top_k(scores, test_labels)
+        probe.fit(train.features[kept], train.labels[kept])
+        scores[np.ix_(scored, classes)] = probe.predict_proba(test.features[scored])
+    return top_k(scores, np.searchsorted(known, test.labels))
 
 
-def neighbour_recall(
-    train: Floats,
-    train_labels: Integers,
-    test: Floats,
-    test_labels: Integers,
-    *,
-    twins: Integers | None = None,
-) -> dict[str, float]:
+def neighbour_recall(train: Labelled, test: Labelled) -> dict[str, float]:
     """R@1, 5, 10 in percent: test samples with their class among their k nearest, by cosine.
 
-    Args:
-        twins: as for `linear_probe`. A sample never retrieves itself.
+    A sample that is also in `train` never retrieves itself.
     """
-    index = NearestNeighbors(n_neighbors=min(11, len(train)), metric="cosine").fit(train)
-    nearest = index.kneighbors(test, return_distance=False)
-    other = np.ones_like(nearest, bool) if twins is None else nearest != twins[:, None]
-    hits, place = other & (train_labels[nearest] == test_labels[:, None]), other.cumsum(1)
+    copies = np.unique(train.names, return_counts=True)[1].max()
+    index = NearestNeighbors(n_neighbors=min(10 + copies, len(train.names)), metric="cosine")
+    nearest = index.fit(train.features).kneighbors(test.features, return_distance=False)
+    other = train.names[nearest] != test.names[:, None]
+    hits, place = other & (train.labels[nearest] == test.labels[:, None]), other.cumsum(1)
     return {f"R@{k}": 100 * float((hits & (place <= k)).any(1).mean()) for k in (1, 5, 10)}

@@ -4,9 +4,17 @@ import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from dali_pipes.errors import DataError
 
@@ -28,6 +36,14 @@ class Settings(BaseModel):
     threads: int | None = Field(None, ge=1, description="The loader's threads on each rank.")
     index: Location | None = Field(None, description="The folder that keeps the loader's index.")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError("this is not a true-or-false setting")
+        return value
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check `values`; the ValueError is one line that names each wrong one."""
@@ -35,6 +51,10 @@ class Settings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise ValueError("; ".join(cls._explain(fault) for fault in error.errors())) from None
+
+    def plain(self) -> dict[str, Any]:
+        """The values as strings, numbers and lists. TOML has no None, so unset ones are absent."""
+        return self.model_dump(mode="json", exclude_none=True)
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
@@ -72,7 +92,7 @@ class TrainSettings(Settings):
     learning_rate: float | None = Field(
         None, gt=0, description="The peak rate at a batch of 256. By default, the optimizer's."
     )
-    scale_learning_rate: bool = Field(True, description="Scale the rate with the whole batch.")
+    scale_rate: bool = Field(True, description="Scale the rate with the whole batch.")
     weight_decay: float | None = Field(None, ge=0, description="By default, the optimizer's.")
     warmup: float = Field(0.05, ge=0, lt=1, description="The share of the run with a rising rate.")
     clip_gradient: float | None = Field(None, gt=0, description="The largest gradient norm.")
@@ -95,10 +115,6 @@ class TrainSettings(Settings):
             if file is None:
                 raise
             raise ValueError(f"{error} (settings from {file} and the flags)") from None
-
-    def plain(self) -> dict[str, Any]:
-        """The values as strings, numbers and lists. TOML has no None, so unset ones are absent."""
-        return self.model_dump(mode="json", exclude_none=True)
 
     def to_toml(self) -> str:
         """A file that `load` turns back into these settings."""
@@ -123,6 +139,7 @@ class EmbedSettings(Settings):
 
     root: Location | None = Field(None, description="The folder that a list's paths start from.")
     split: str | None = Field(None, description="The split to take from an annotation file.")
+    classes: Location | None = Field(None, description="A file of class names, in label order.")
     clips: int = Field(10, ge=1, description="Clips averaged for each video.")
     crops: Literal[1, 3] = Field(1, description="Crops of each clip.")
     batch_size: int = Field(8, ge=1, description="Samples at once, on each rank.")
@@ -139,3 +156,4 @@ class EvaluateSettings(EmbedSettings):
     finetune_epochs: int = Field(0, ge=0, description="Also fine-tune the whole encoder.")
     finetune_batch_size: int = Field(32, ge=2, description="Videos in a step, on each rank.")
     finetune_learning_rate: float = Field(1e-3, gt=0, description="AdamW's, at a batch of 256.")
+    finetune_flip: bool = Field(True, description="Turn off if classes tell left from right.")

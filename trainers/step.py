@@ -47,9 +47,21 @@ class Step:
                 _WholeStep(method, device), broadcast_buffers=False, find_unused_parameters=True
             )
         self.cache = GradientCache(method.model, chunk_size) if chunk_size else None
+        # In torch 2.14, oneDNN's bf16 Conv3d gives garbage weight gradients for inputs of 2 frames,
+        # which is what reaches the last stage of R3D-18.
+        has_conv3d = any(isinstance(module, nn.Conv3d) for module in method.modules())
+        self.avoid_onednn = device.type == "cpu" and precision == "bf16" and has_conv3d
 
     def __call__(self, batch: Any) -> dict[str, Tensor]:
         """Run the forward and backward passes, and return this rank's figures."""
+        enabled = torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = enabled and not self.avoid_onednn
+        try:
+            return self._passes(batch)
+        finally:
+            torch.backends.mkldnn.enabled = enabled
+
+    def _passes(self, batch: Any) -> dict[str, Tensor]:
         self.method.zero_grad()
         if self.cache is not None:
             figures = self._figures(batch)
