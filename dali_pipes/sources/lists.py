@@ -6,6 +6,7 @@ from typing import Any
 
 from dali_pipes.errors import DataError
 from dali_pipes.sources import datasets
+from dali_pipes.sources.classes import read_classes
 from dali_pipes.sources.columns import to_entries
 from dali_pipes.sources.datasets import Reading
 from dali_pipes.sources.entries import Entries
@@ -46,7 +47,10 @@ def read_metadata(reading: Reading) -> Entries | None:
     """The rows of a Hugging Face metadata file; None if it has the name but no `file_name`."""
     table = _table(_load(reading), reading.path)
     if "path" in reading.roles.named or any(fold(x).endswith("filename") for x in table.header):
-        return _read_table(table, reading)
+        entries = _read_table(table, reading)
+        if not reading.classes and (files := reading.beside(r"classes\.json")):
+            entries.classes = read_classes(files[0])  # as `dali-pipes prepare` leaves it
+        return entries
     return None
 
 

@@ -7,12 +7,12 @@ import json
 import os
 import posixpath
 import tarfile
-import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from dali_pipes.atomic import replacing
 from dali_pipes.errors import DataError
 from dali_pipes.sources.cells import parse_captions, parse_column, parse_labels
 from dali_pipes.sources.entries import Entries
@@ -82,15 +82,11 @@ def _listing(
         if content["stamp"] == stamp:
             return content["samples"]
     listing = _scan(path, suffixes, fields)
-    partial = cache / f".{key}-{uuid.uuid4().hex}"
-    try:
+    with contextlib.suppress(OSError):  # A full or read-only cache costs only time.
         cache.mkdir(parents=True, exist_ok=True)
-        text = json.dumps({"stamp": stamp, "samples": listing})
-        partial.write_bytes(gzip.compress(text.encode(), compresslevel=1))
-        os.replace(partial, stored)
-    except OSError:  # A full or read-only cache costs only time.
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        with replacing(stored) as file:
+            text = json.dumps({"stamp": stamp, "samples": listing})
+            file.write(gzip.compress(text.encode(), compresslevel=1))
     return listing
 
 
