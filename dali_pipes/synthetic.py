@@ -58,7 +58,7 @@ def scene(seed: int, frames: int = 150, size: tuple[int, int] = (240, 320)) -> I
         across = np.cos(turn) if seed % 2 else np.sin(turn / 3)
         down = np.sin(turn) if seed % 2 else 1 - 2 * abs(np.sin(turn))
         top, left = (
-            int((0.5 + 0.4 * at) * (side - len(u)))
+            int((0.5 + 0.3 * at) * (side - len(u)))
             for at, side in ((down, height), (across, width))
         )
         frame = backdrop[:, number : number + width].copy()
@@ -75,4 +75,14 @@ def write_scenes(
         path = folder / MOTIONS[seed % 2] / f"{seed:03}.mp4"
         path.parent.mkdir(parents=True, exist_ok=True)
         write_video(path, scene(seed, frames, size), preset="veryfast")
+    return folder
+
+
+def write_pictures(folder: Path, count: int, size: tuple[int, int]) -> Path:
+    """Write one frame of each of `count` scenes as a JPEG. Return `folder`."""
+    from PIL import Image
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in range(count):
+        Image.fromarray(next(scene(seed, 1, size))).save(folder / f"{seed:04}.jpg", quality=90)
     return folder

@@ -12,9 +12,9 @@ from dali_pipes.index.entry import Entry
 from dali_pipes.index.scan import scan
 from dali_pipes.index.store import ROW, Record
 from dali_pipes.media import Location, MediaFile, retrying
+from dali_pipes.parallel import for_each
 
 _OUTLINE_BYTES = 1 << 22
-_PROCESSES_FROM = 200  # for fewer files, starting processes takes longer than the work
 
 
 def outline(file: MediaFile, entry: Entry) -> int:
@@ -28,42 +28,49 @@ def outline(file: MediaFile, entry: Entry) -> int:
     return zlib.crc32(tail, zlib.crc32(file.read_at(0, head)))
 
 
+def record_for(key: int, file: MediaFile, found: Entry | BrokenFile) -> Record:
+    """What to store of a scanned file. A broken one gets a row with no frames."""
+    row = np.zeros(1, ROW)[0]
+    row["key"], row["written"], row["colour"] = key, time.time_ns(), np.nan
+    row["size"], row["modified"] = file.size, file.modified_ns
+    if isinstance(found, BrokenFile):
+        blob = str(found).encode()
+    else:
+        blob, stream = found.to_bytes(), found.stream
+        row["frames"], row["seconds"] = found.frame_count, found.seconds
+        row["height"], row["width"] = stream.size
+        kind = (stream.codec, stream.profile, stream.format, found.access, found.irregular)
+        row["kind"], row["outline"] = zlib.crc32(repr(kind).encode()), outline(file, found)
+        row["colour"] = found.colour or np.nan
+    row["length"], row["crc"] = len(blob), zlib.crc32(blob)
+    return row, blob
+
+
 def record_of(key: int, location: Location, *, deep: bool, decode: bool = False) -> Record:
-    """Scan one file. A broken one gives a row with no frames. A lasting I/O error is raised."""
+    """Scan one file. Raises if it cannot be read at all."""
 
     def attempt() -> Record:
-        row = np.zeros(1, ROW)[0]
-        row["key"], row["written"], row["colour"] = key, time.time_ns(), np.nan
-        try:
-            with MediaFile(location) as file:
-                row["size"], row["modified"] = file.size, file.modified_ns
+        with MediaFile(location) as file:
+            try:
                 entry = scan(file, decode=decode)
-                entry = deep_scan(file, entry) if deep else entry
-                row["outline"] = outline(file, entry)
-        except BrokenFile as error:
-            blob = str(error).encode()
-        else:
-            blob, stream = entry.to_bytes(), entry.stream
-            row["frames"], row["seconds"] = entry.frame_count, entry.seconds
-            row["height"], row["width"] = stream.size
-            kind = (stream.codec, stream.profile, stream.format, entry.access, entry.irregular)
-            row["kind"] = zlib.crc32(repr(kind).encode())
-            row["colour"] = entry.colour or np.nan
-        row["length"], row["crc"] = len(blob), zlib.crc32(blob)
-        return row, blob
+                return record_for(key, file, deep_scan(file, entry) if deep else entry)
+            except BrokenFile as error:
+                return record_for(key, file, error)
 
     return retrying(attempt)
 
 
-def describe(error: OSError) -> str:
+def describe(error: Exception) -> str:
     """The reason for `loader.skipped`."""
+    if not isinstance(error, OSError):
+        return str(error)
     return "missing" if isinstance(error, FileNotFoundError) else f"unreadable: {error.strerror}"
 
 
 def _outcome(key: int, location: Location, deep: bool) -> tuple[int, Record | str]:
     try:
         return key, record_of(key, location, deep=deep)
-    except OSError as error:
+    except (OSError, BrokenFile) as error:
         return key, describe(error)
 
 
@@ -71,21 +78,7 @@ def scan_all(
     files: Sequence[tuple[int, Location]], *, deep: bool, workers: int, progress: bool
 ) -> Iterator[tuple[int, Record | str]]:
     """Yield each key with its record, or with the reason why the file could not be read."""
-    from joblib import Parallel, delayed
-    from rich.console import Console
-    from rich.progress import track
-
-    # Demuxing is mostly Python, so only processes scale. Loky's need no `__main__` guard.
-    many = len(files) >= _PROCESSES_FROM
-    options = {"backend": "loky", "idle_worker_timeout": 2} if many else {"backend": "threading"}
-    parallel = Parallel(workers, return_as="generator_unordered", **options)
-    outcomes = parallel(delayed(_outcome)(key, location, deep) for key, location in files)
-    console = Console(stderr=True)
-    yield from track(
-        outcomes,
-        "Scanning every frame" if deep else "Indexing",
-        total=len(files),
-        console=console,
-        transient=True,
-        disable=not (progress and console.is_terminal),
+    title = "Scanning every frame" if deep else "Indexing"
+    return for_each(
+        _outcome, [(*each, deep) for each in files], workers, title if progress else None
     )

@@ -55,11 +55,12 @@ class DamagedIndex(Exception):
 
 
 class Store:
-    """The segments of one folder."""
+    """The segments of one folder, and of a second that is only read: one that came with the data."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shipped: Path | None = None) -> None:
         self.folder = folder / f"v{VERSION}"
-        self._names: list[str] = []
+        self._folders = [self.folder, *([shipped / f"v{VERSION}"] if shipped else [])]
+        self._paths: list[Path] = []
         self._small: dict[int, bytes] = {}
         self._rows = np.zeros(0, ROW)
 
@@ -78,7 +79,7 @@ class Store:
     def blob(self, row: np.void, *, verify: bool = True) -> memoryview:
         segment, start = int(row["segment"]), int(row["offset"])
         try:
-            data = self._small.get(segment) or _mapped(self.folder / self._names[segment])
+            data = self._small.get(segment) or _mapped(self._paths[segment])
         except (OSError, ValueError) as error:
             raise DamagedIndex from error
         blob = memoryview(data)[start : start + int(row["length"])]
@@ -87,19 +88,20 @@ class Store:
         return blob
 
     def add(self, records: Iterable[Record]) -> None:
-        """Store records as they come, in segments of growing length, so an interrupt loses little."""
+        """Store records as they come, in ever longer segments, so an interrupt loses little."""
         source, seconds = iter(records), 2.0
         while self._write(source, time.monotonic() + seconds):
             seconds = min(2 * seconds, 300)
 
     def merge_small(self) -> None:
         """Keep the number of files down when many runs have each added a few videos."""
-        if len(self._small) > _MOST_SMALL:
-            rows = self._rows[np.isin(self._rows["segment"], list(self._small))]
+        own = [each for each in self._small if self._paths[each].parent == self.folder]
+        if len(own) > _MOST_SMALL:
+            rows = self._rows[np.isin(self._rows["segment"], own)]
             with suppress(OSError):  # the folder may be read-only
                 self.add((row, bytes(self.blob(row, verify=False))) for row in rows)
-                for segment in self._small:
-                    (self.folder / self._names[segment]).unlink(missing_ok=True)
+                for segment in own:
+                    self._paths[segment].unlink(missing_ok=True)
 
     def _write(self, source: Iterator[Record], deadline: float) -> bool:
         """Write one segment. Return whether `source` may hold more."""
@@ -125,19 +127,16 @@ class Store:
         return False
 
     def _load_new(self) -> None:
-        try:
-            names = sorted(set(os.listdir(self.folder)) - set(self._names))
-        except FileNotFoundError:
-            return
-        tables = [self._load(name) for name in names if name.endswith(".segment")]
+        found = {path for folder in self._folders for path in folder.glob("*.segment")}
+        tables = [self._load(path) for path in sorted(found - set(self._paths))]
         if tables:
             rows = np.concatenate([self._rows, *tables])
             self._rows = rows[np.lexsort((rows["written"], rows["key"]))]
 
-    def _load(self, name: str) -> NDArray[np.void]:
+    def _load(self, path: Path) -> NDArray[np.void]:
         """A segment's rows. A damaged segment is removed, so that its videos are indexed again."""
         try:
-            with open(self.folder / name, "rb") as file:
+            with path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 start = file.seek(0 if size <= _SMALL else size - _FOOTER.size)
                 tail = file.read()
@@ -152,14 +151,15 @@ class Store:
         except FileNotFoundError:  # another process has just merged it
             return np.zeros(0, ROW)
         except (DamagedIndex, struct.error):
-            with suppress(OSError):
-                os.unlink(self.folder / name)
+            if path.parent == self.folder:
+                with suppress(OSError):
+                    path.unlink()
             return np.zeros(0, ROW)
         rows = np.frombuffer(table, ROW).copy()
-        rows["segment"] = len(self._names)
+        rows["segment"] = len(self._paths)
         if not start:
-            self._small[len(self._names)] = tail
-        self._names.append(name)
+            self._small[len(self._paths)] = tail
+        self._paths.append(path)
         return rows
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +22,10 @@ from dali_pipes.media import Location, MediaFile
 from dali_pipes.sources.catalog import Catalog
 
 MAX_BAD = 0.1
+SHIPPED_INDEX = ".dali-pipes-index"
+"""The folder in which `prepare` leaves the index, beside the videos."""
 _HANDFUL = 5
+_CALLS_AT_ONCE = 32
 
 
 def cache_folder() -> Path:
@@ -34,6 +38,15 @@ def _hash(text: str) -> bytes:
     return hashlib.blake2b(os.fsencode(text), digest_size=8).digest()
 
 
+def _folded(name: str) -> str:
+    """What some file systems take for the same name."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def keys_of(names: list[str]) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join(map(_hash, names)), "<u8")
+
+
 class Videos:
     """Samples are numbered as the catalog lists them. Call `scan`, then `settle`."""
 
@@ -42,8 +55,8 @@ class Videos:
     ) -> None:
         self.catalog, self.deep, self._max_bad = catalog, deep, max_bad
         own = f"{catalog.root.name[:40]}-{_hash(str(catalog.root)).hex()}"
-        self.store = Store(folder or cache_folder() / own)
-        self.keys = np.frombuffer(b"".join(map(_hash, catalog.names)), "<u8")
+        self.store = Store(folder or cache_folder() / own, catalog.root / SHIPPED_INDEX)
+        self.keys = keys_of(catalog.names)
         self.rows = self.store.find(self.keys)
         self.usable = np.zeros(0, np.int64)
         """The samples that were playable at the start. It never changes after `settle`."""
@@ -54,7 +67,8 @@ class Videos:
         self._unsaved: list[Record] = []
         self._verified = np.zeros(len(catalog), bool)
         self._warned = False
-        self._notice_missing_and_mended()
+        self.notice_changes(self.rows["frames"] == 0)  # a broken download may have been mended
+        self._notice_missing()
 
     def path(self, sample: int) -> Path:
         return self.catalog.root / self.catalog.names[sample]
@@ -113,38 +127,41 @@ class Videos:
         samples = np.flatnonzero(needed)
         return samples[~np.isin(self.keys[samples], np.array(list(self._unreadable), np.uint64))]
 
-    def _notice_missing_and_mended(self) -> None:
-        """Look again at files that were absent or broken, without a call for each absent one."""
-        absent = np.flatnonzero(self.rows["segment"] < 0)
-        broken = np.flatnonzero((self.rows["segment"] >= 0) & (self.rows["frames"] == 0))
-        if not len(absent) + len(broken):
-            return
+    def notice_changes(self, among: NDArray[np.bool_] | bool = True) -> None:
+        """Have `scan` index again the files whose size or date is not the stored one."""
+
+        def changed(sample: int) -> bool:
+            row = self.rows[sample]
+            try:
+                with MediaFile(self.location(sample)) as file:
+                    self.store.blob(row)
+                    return (file.size, file.modified_ns) != (row["size"], row["modified"])
+            except (OSError, BrokenFile, DamagedIndex):
+                return True
+
+        samples = np.flatnonzero((self.rows["segment"] >= 0) & among)
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
+            self.rows["segment"][samples[np.fromiter(pool.map(changed, samples), bool)]] = -1
+
+    def _notice_missing(self) -> None:
+        """Files that were never downloaded cost one call for their folder, not one each."""
 
         def listing(folder: str) -> set[str] | None:
             try:
-                return {name.casefold() for name in os.listdir(folder)}
+                return {_folded(name) for name in os.listdir(folder)}
+            except FileNotFoundError:
+                return set()
             except OSError:  # the scan will find the cause
                 return None
 
-        def unchanged(sample: int) -> bool:
-            row = self.rows[sample]
-            with (
-                suppress(OSError, BrokenFile, DamagedIndex),
-                MediaFile(self.location(sample)) as file,
-            ):
-                self.store.blob(row)
-                return (file.size, file.modified_ns) == (row["size"], row["modified"])
-            return False
-
-        places = [os.path.split(self.location(sample).path) for sample in absent]
+        samples = np.flatnonzero(self.rows["segment"] < 0).tolist()
+        places = [os.path.split(self.location(sample).path) for sample in samples]
         folders = list({folder for folder, _ in places})
-        with ThreadPoolExecutor(32) as pool:
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
             listings = dict(zip(folders, pool.map(listing, folders), strict=True))
-            same = np.array(list(pool.map(unchanged, broken)), bool)
-        self.rows["segment"][broken[~same]] = -1
-        for sample, (folder, name) in zip(absent, places, strict=True):
+        for sample, (folder, name) in zip(samples, places, strict=True):
             present = listings[folder]
-            if present is not None and name.casefold() not in present:
+            if present is not None and _folded(name) not in present:
                 self._unreadable[int(self.keys[sample])] = "missing"
 
     def settle(self) -> None:
@@ -160,7 +177,7 @@ class Videos:
             for sample in np.flatnonzero(~bad & (starts >= seconds)).tolist():
                 bad[sample] = True
                 self.reasons[sample] = (
-                    f"the list starts it at {starts[sample]:g} s, but it lasts {seconds[sample]:g} s"
+                    f"too short: it ends at {seconds[sample]:g} s, before {starts[sample]:g} s"
                 )
         self.usable = np.flatnonzero(~bad)
 

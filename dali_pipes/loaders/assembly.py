@@ -1,7 +1,7 @@
 """Makes one batch on worker threads: plan, decode in chunks, render straight into its tensor.
 
 No thread waits for another. A decoded video first makes the tiles that others want from it. It is
-rendered at once if its own tiles are ready, and otherwise parked for whoever makes the last of them.
+rendered at once if its own tiles are ready, or else parked for whoever makes the last of them.
 
 A video that fails is replaced by a stand-in, or indexed again if it has changed. The batch is then
 planned anew, and another round makes the rows that are still missing.
@@ -205,11 +205,11 @@ class Assembly:
         rounds = self._stale_in[sample]
         rounds.add(self._round)
         if isinstance(error, StaleEntry) and len(rounds) <= 2:
-            with suppress(OSError):  # the next read will meet the same error
+            with suppress(*FILE_ERRORS):  # the next read will meet the same error
                 videos.rescan(sample, decode=len(rounds) == 2)  # its timestamps may be the lie
             return
         self._bad.add(sample)
-        videos.reasons[sample] = describe(error) if isinstance(error, OSError) else str(error)
+        videos.reasons[sample] = describe(error)
 
     def _chunks(self) -> Iterator[tuple[list[int], int, bool]]:
         """Rows to decode together, their bytes, and whether DALI decodes them."""

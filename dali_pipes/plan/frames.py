@@ -27,7 +27,7 @@ def plan_frames(
         limits = np.array([_frames_within(*pair) for pair in zip(entries, spans, strict=True)])
 
     stretches = limits.copy()
-    if recipe.needs_deep_scan:
+    if recipe.needs_deep_scan:  # what another loader has left in the index must change nothing
         for row, luck in enumerate(dice.uniform("shot")):
             stretches[row] = _pick_stretch(recipe, entries[row], limits[row], needed[row], luck)
     if recipe.fps is None:
