@@ -1,0 +1,3 @@
+from dali_pipes.cli import main
+
+main()

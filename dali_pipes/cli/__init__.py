@@ -1,0 +1,29 @@
+"""The `dali-pipes` command. Each command imports what it needs when it runs."""
+
+import sys
+import warnings
+
+import typer
+
+from dali_pipes.cli import bench, data, doctor, look, train
+
+app = typer.Typer(
+    help="A fast data loader for contrastive video training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (look.demo, look.preview, data.index, data.prepare, bench.bench, doctor.doctor):
+    app.command()(command)
+app.add_typer(train.train, name="train")
+for command in (train.evaluate, train.embed):
+    app.command()(command)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    try:
+        app(prog_name="dali-pipes")
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
