@@ -10,6 +10,21 @@ NO_LABEL = -100
 """Stands where a label is missing. It is the value that torch's cross-entropy ignores."""
 
 
+class Caption(str):
+    """A caption that knows its language. It compares and hashes as its text alone."""
+
+    __slots__ = ("group", "language")
+    language: str | None
+    """A code such as "de"."""
+    group: int | None
+    """Captions of one sample that have the same group translate each other."""
+
+    def __new__(cls, text: str, language: str | None = None, group: int | None = None) -> "Caption":
+        caption = super().__new__(cls, text)
+        caption.language, caption.group = language, group
+        return caption
+
+
 @dataclass(frozen=True)
 class Catalog:
     """N samples, in a fixed order. Nothing here says that their files exist."""
@@ -29,7 +44,7 @@ class Catalog:
     classes: list[str] | None = None
     """The name of each label, where the source has names."""
     captions: list[tuple[str, ...]] | None = None
-    """The captions of each sample."""
+    """The captions of each sample: a `Caption` where the language is known."""
 
     def __len__(self) -> int:
         return len(self.names)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from dali_pipes.errors import DataError
+from dali_pipes.sources.catalog import Caption
 
 Label = int | str
 """An `int` is a label as it stands. A `str` is text, which may spell a number or a name."""
@@ -82,6 +83,8 @@ def parse_labels(cell: Any, several_names: bool = False) -> tuple[Label, ...]:
 
 def parse_captions(cell: Any) -> tuple[str, ...]:
     """None, one or several captions, without the white space around them."""
+    if isinstance(cell, Caption):
+        return (Caption(text, cell.language, cell.group),) if (text := cell.strip()) else ()
     cell = _plain(cell)
     if isinstance(cell, str):
         return (cell,) if (cell := cell.strip()) else ()

@@ -10,6 +10,7 @@ VIDEO_SUFFIXES = (
 )
 IMAGE_SUFFIXES = (".avif", ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 MEDIA_SUFFIXES = VIDEO_SUFFIXES + IMAGE_SUFFIXES
+SUFFIXES = {"video": VIDEO_SUFFIXES, "image": IMAGE_SUFFIXES}
 
 SUFFIX_PATTERN = rf"\.(?i:{'|'.join(suffix[1:] for suffix in MEDIA_SUFFIXES)})"
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")

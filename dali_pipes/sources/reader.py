@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from braceexpand import braceexpand
 
@@ -25,7 +25,7 @@ from dali_pipes.sources.entries import (
 )
 from dali_pipes.sources.folders import read_tree, walk
 from dali_pipes.sources.lists import LIST_SUFFIXES, read_list, read_metadata
-from dali_pipes.sources.media import ADDRESS, MEDIA_SUFFIXES, VIDEO_SUFFIXES
+from dali_pipes.sources.media import ADDRESS, MEDIA_SUFFIXES, SUFFIXES
 from dali_pipes.sources.options import ListOptions, Source
 from dali_pipes.sources.records import ORIGIN, as_items, read_records, rebased
 from dali_pipes.sources.roles import Roles
@@ -37,15 +37,22 @@ _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def read_catalog(
-    source: Source, *, cache: Path | None = None, **options: Unpack[ListOptions]
+    source: Source,
+    *,
+    media: Literal["video", "image"] = "video",
+    cache: Path | None = None,
+    **options: Unpack[ListOptions],
 ) -> Catalog:
     """List the samples of `source`, without touching their files.
 
     `source` is a folder, a video, a list or annotation file, tar shards (a path, a brace range,
-    a glob or several), or a sequence of paths or records. `cache` is a folder for tar listings.
+    a glob or several), or a sequence of paths or records. `media` says which files count in
+    folders and tars. `cache` is a folder for tar listings.
     Raises `DataError`, naming the file and line, for what is unreadable or ambiguous.
     """
-    reader = _Reader.of(options, cache)
+    if media not in SUFFIXES:
+        raise ValueError(f"media={media!r}, but it must be 'video' or 'image'")
+    reader = _Reader.of(options, cache, media)
     if isinstance(source, str | os.PathLike):
         entries = reader.read_path(os.path.expanduser(source))
     else:
@@ -64,11 +71,15 @@ class _Reader:
     roles: Roles
     encoding: str | None
     cache: Path | None
-    suffixes: tuple[str, ...] = VIDEO_SUFFIXES
-    """The files that count as samples in folders and tars."""
+    media: str
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """The files that count as samples in folders and tars."""
+        return SUFFIXES[self.media]
 
     @classmethod
-    def of(cls, options: ListOptions, cache: Path | None) -> "_Reader":
+    def of(cls, options: ListOptions, cache: Path | None, media: str) -> "_Reader":
         allowed = ListOptions.__annotations__
         if unknown := sorted(options.keys() - allowed.keys()):
             raise TypeError(
@@ -93,6 +104,7 @@ class _Reader:
             Roles.parse(options.get("columns")),
             encoding,
             None if cache is None else Path(cache),
+            media,
         )
 
     def read_path(self, source: str) -> Entries:
@@ -157,7 +169,7 @@ class _Reader:
         if not media and not tars:
             lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES)]
             hint = f"; to read a list such as {lists[0]}, give that file" if lists else ""
-            raise DataError(f"{folder} holds no videos or tars{hint}")
+            raise DataError(f"{folder} holds no {self.media}s or tars{hint}")
         if not media:
             return self._read_shards(folder, tars)
         empty = [name for name in others if name.endswith("/")]
