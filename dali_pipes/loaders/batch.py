@@ -42,6 +42,9 @@ class PairBatch:
         """The views in turn, so that `anchor, positive = batch` works."""
         return iter(self.clips.unbind(1))
 
+    def __contains__(self, view: object) -> bool:
+        return view in self.views
+
     def __len__(self) -> int:
         return len(self.clips)
 

@@ -15,13 +15,13 @@ import torch
 from dali_pipes import checks
 from dali_pipes.errors import DataError
 from dali_pipes.index.videos import MAX_BAD, Videos, cache_folder
-from dali_pipes.loaders import startup
 from dali_pipes.loaders.assembly import Finish
-from dali_pipes.loaders.epochs import Epochs
+from dali_pipes.loaders.epochs import Epochs, Position
 from dali_pipes.loaders.prefetch import Prefetcher, Speed
 from dali_pipes.loaders.ranks import Ranks
 from dali_pipes.loaders.routing import Decoder
 from dali_pipes.loaders.sampling import GroupBy, Sampling, Weights, digest
+from dali_pipes.loaders.startup import Startup
 from dali_pipes.loaders.stats import Meter, Stats
 from dali_pipes.presets import QUADRUPLE
 from dali_pipes.recipe import Augment, Interpolation, Recipe, View
@@ -54,13 +54,13 @@ class VideoPairLoader:
         transform: Called on each finished batch, in the caller's thread. Its result is yielded.
         device: "auto" is this rank's GPU if there is one.
         decoder: "auto" uses DALI on a GPU where it is exact. "dali" uses it wherever it can.
-        drop_last: Otherwise the last step is short, and padded with filler to be equal on all ranks.
+        drop_last: Otherwise the last step is short, and made equal on all ranks with filler.
         repeats: Times that each video comes in an epoch, each with its own clips.
         weights: Draw with replacement: "balanced" classes, a function of the path, or a weight for
             each video that `source` lists.
         sampler: Gives positions among the videos that `source` lists. It is sharded for you, unless
             it has `num_replicas`, as `DistributedSampler` does.
-        group_by: Who shares a batch: a trait's name, a function of the path, or a key for each video.
+        group_by: Who shares a batch: a trait's name, a function of the path, or a key per video.
         rank, world_size: By default from torch.distributed or torchrun.
         threads: By default this rank's share of the cores.
         prefetch: Batches in the making. By default 2, or more if they are small.
@@ -69,6 +69,8 @@ class VideoPairLoader:
         max_bad: The share of unusable files above which loading is an error.
         options: How to read a list: `root`, `classes`, `split` and others; see docs/lists.md.
     """
+
+    batch_sampler = None  # Lightning reads this of anything that has a `sampler`
 
     def __init__(
         self,
@@ -138,21 +140,23 @@ class VideoPairLoader:
         self._prefetch = None if prefetch is None else checks.whole("prefetch", prefetch)
         self._memory = int(checks.number("memory", memory, 1 << 20))
         max_bad = checks.number("max_bad", max_bad, 0, 1)
-        self._meter, self._passes = Meter(), 0
+        self._meter, self._closings = Meter(), 0
         self._running: tuple[Prefetcher, weakref.finalize] | None = None
         self._epochs = Epochs(self._sampling, self.batch_size, self.drop_last)
-        self._ranks, self._agreed = Ranks(rank, world_size), False
+        self._startup = Startup(Ranks(rank, world_size))
 
-        with startup.telling_others(self._ranks):
+        with self._startup.working():
             folder = None if index is None else Path(index).expanduser().absolute()
             catalog = read_catalog(source, cache=folder or cache_folder(), **options)
             deep = self.recipe.needs_deep_scan or self._sampling.by_colour
             self._videos = Videos(catalog, folder, deep=deep, max_bad=max_bad)
-            startup.build_index(self._videos, self._ranks, self._shared_settings, self._threads)
+            self._startup.compare_settings(self._videos, self._shared_settings())
+            self._startup.build_index(self._videos, self._threads)
             self._videos.report_bad()
             self._sampling.bind(self._videos)
             self._check_counts()
-        self._agreed = startup.compare(self._videos, self._ranks, *self._to_compare(), wait=False)
+            self._follow_sampler()
+            self._startup.compare_usable(self._videos, self._shared_sampling)
 
     # What it holds
 
@@ -160,6 +164,15 @@ class VideoPairLoader:
     def paths(self) -> list[Path]:
         """The usable videos. Damage met later does not change this list."""
         return [self._videos.path(sample) for sample in self._videos.usable.tolist()]
+
+    def name_of(self, video: int) -> str:
+        """`paths[video]` as the source names it: relative to its root, if it lies inside."""
+        return self._videos.catalog.names[self._videos.usable[video]]
+
+    @property
+    def num_videos(self) -> int:
+        """`len(paths)`, without making them."""
+        return len(self._videos.usable)
 
     @property
     def labels(self) -> torch.Tensor | None:
@@ -185,7 +198,17 @@ class VideoPairLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._epochs.epoch
+        return self._epochs.start.epoch
+
+    @property
+    def rank(self) -> int:
+        self._follow_job()
+        return self._startup.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        self._follow_job()
+        return self._startup.ranks.world_size
 
     @property
     def sampler(self) -> Self:
@@ -200,43 +223,49 @@ class VideoPairLoader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch. It is the same on every rank."""
-        self._follow_process_group()
+        self._follow_job()
         return len(self._epochs)
 
     def __iter__(self) -> Iterator[Any]:
         """A pass over the epoch. After a `break` the next pass repeats it."""
         self._epochs.rewind()
-        self._passes += 1
-        return self._batches(self._passes)
+        return self._batches(self._closings)
 
-    def _batches(self, own_pass: int) -> Iterator[Any]:
+    def _batches(self, closings: int) -> Iterator[Any]:
+        # This starts at the first `next`, which matters: Lightning sets the epoch after `iter`.
         asked_at = time.perf_counter()
-        self._follow_process_group()
-        if not self._agreed:
-            self._agreed = startup.compare(
-                self._videos, self._ranks, *self._to_compare(), wait=True
-            )
-        epochs, epoch = self._epochs, self._epochs.epoch
+        self._follow_job()
+        self._follow_sampler()
+        epochs, sampling = self._epochs, self._sampling
+        first = at = epochs.start
+        moves = epochs.moves
         # A sampler that shards itself numbers its draws from 0 on every rank.
-        key = (self._sampling.seed, self._ranks.rank * self._sampling.self_sharding)
-        step = next(epochs.upcoming(), None)
-        if step is None or step.epoch != epoch:  # resumed with less than a batch to go
-            epochs.set_epoch(epoch + 1)
-        while epochs.epoch == epoch:
-            if own_pass != self._passes:
-                raise RuntimeError("a newer pass over this loader has begun, or it was closed")
-            prefetcher, step = self._prefetcher(), next(epochs.upcoming())
-            prefetcher.expect(epochs.upcoming(), epochs.picks, key)
+        key = (sampling.seed, self._startup.ranks.rank * sampling.self_sharding)
+        for step in epochs.rest(first):
+            if closings != self._closings:
+                raise RuntimeError("the loader was closed during this pass; begin a new one")
+            following = epochs.after(step)
+            ends = following.epoch != step.epoch
+            self._startup.confirm(insist=ends or at != first)
+            prefetcher = self._prefetcher()
+            prefetcher.expect(epochs.upcoming(at), epochs.picks, key)
             held = [prefetcher.take(step)]
             self._videos.report_bad()
-            epochs.passed(step)
-            prefetcher.expect(epochs.upcoming(), epochs.picks, key)
-            if epochs.epoch != epoch:
+            at = following
+            if not ends or sampling.sampler is None:  # a sampler may change between epochs
+                prefetcher.expect(epochs.upcoming(at), epochs.picks, key)
+            if ends:
                 self._videos.save()
             self._meter.count_batch(len(held[0]), asked_at)
+            if moves == epochs.moves:
+                epochs.reach(at)
             # No name holds the batch, so its memory is free as soon as the caller drops it.
             yield self._transform(held.pop()) if self._transform else held.pop()
             asked_at = time.perf_counter()
+        if moves == epochs.moves:
+            if at == first:  # resumed with less than a batch to go
+                epochs.reach(Position(first.epoch + 1))
+            epochs.ending = False
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a loaded position."""
@@ -244,17 +273,17 @@ class VideoPairLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over, as plain data. All ranks have the same."""
-        self._follow_process_group()
+        self._follow_job()
         return self._epochs.state(self._facts(), self._usable_digest)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`. A state from other data or settings is refused."""
-        self._follow_process_group()
+        self._follow_job()
         self._epochs.load(state, self._facts(), self._usable_digest)
 
     def close(self) -> None:
         """Stop the threads and free what was prefetched. Iterating again restarts them."""
-        self._passes += 1
+        self._closings += 1
         self._stop()
 
     def __enter__(self) -> Self:
@@ -268,7 +297,7 @@ class VideoPairLoader:
 
     def __repr__(self) -> str:
         views = ", ".join(view.name for view in self.recipe.views)
-        return f"{type(self).__name__}({len(self._videos.usable)} videos, views: {views})"
+        return f"{type(self).__name__}({self.num_videos} videos, views: {views})"
 
     # Inside
 
@@ -282,7 +311,7 @@ class VideoPairLoader:
             self._running = None
 
     def _speed(self) -> Speed:
-        threads = self._threads or self._ranks.cores
+        threads = self._threads or self._startup.ranks.cores
         return Speed(
             threads, self._prefetch or max(2, -(-2 * threads // self.batch_size)), self._memory
         )
@@ -296,24 +325,27 @@ class VideoPairLoader:
             self._running = running, weakref.finalize(self, running.close)
         return self._running[0]
 
-    def _follow_process_group(self) -> None:
-        if self._ranks.outdated:
+    def _follow_job(self) -> None:
+        ranks = self._startup.ranks
+        if ranks.outdated:
             self._stop()
-            self._ranks = Ranks(None, None)
+            self._startup = Startup(ranks.renewed())
+            self._startup.rejoin(self._videos, self._shared_settings(), self._shared_sampling)
             self._check_counts()
-            self._agreed = startup.compare(
-                self._videos, self._ranks, *self._to_compare(), wait=False
-            )
+
+    def _follow_sampler(self) -> None:
+        if (epoch := self._sampling.epoch_asked_of_sampler()) is not None:
+            self.set_epoch(epoch)
 
     def _check_counts(self) -> None:
-        self._epochs.place(self._ranks.rank, self._ranks.world_size)
+        self._epochs.place(self._startup.ranks.rank, self._startup.ranks.world_size)
         if self.recipe.noises and len(self._videos.usable) < 2:
             name = str(self.paths[0])
             raise DataError(f"noise comes from another video, but {name!r} is the only usable one")
         if not len(self._epochs):
             raise DataError(
-                f"{len(self._sampling)} videos do not fill one batch of {self.batch_size} on each of "
-                f"{self._epochs.world_size} ranks; lower batch_size, or pass drop_last=False"
+                f"{len(self._sampling)} videos do not fill one batch of {self.batch_size} on each "
+                f"of {self._epochs.world_size} ranks; lower batch_size, or pass drop_last=False"
             )
 
     @cached_property
@@ -336,7 +368,7 @@ class VideoPairLoader:
 
     def _facts(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""
-        shards = {"world_size": self._ranks.world_size} if self._sampling.self_sharding else {}
+        shards = {"world_size": self.world_size} if self._sampling.self_sharding else {}
         return self._data_facts | self._sampling.facts | shards
 
     def _shared_settings(self) -> dict[str, Any]:
@@ -344,7 +376,14 @@ class VideoPairLoader:
         output = asdict(self.output) | {"dtype": str(self.output.dtype)}
         own = {"batch_size": self.batch_size, "drop_last": self.drop_last}
         labels = {"the checksum of the labels": digest(self._videos.catalog.labels)}
-        return self._data_facts | output | own | labels
+        return self._data_facts | self._sampling.settings | output | own | labels
 
-    def _to_compare(self) -> tuple[Callable[[], dict[str, Any]], dict[str, Any]]:
-        return self._shared_settings, self._sampling.facts
+    @cached_property
+    def _shared_sampling(self) -> dict[str, Any]:
+        """The rest of what they must agree on. Working it out also tries the user's sampler."""
+        sampling = self._sampling
+        if sampling.sampler is None:
+            return sampling.facts
+        order = self._epochs.order(self.epoch, 0)
+        drawn = None if sampling.self_sharding else digest(order.samples)
+        return sampling.facts | {"the checksum of the sampler's first epoch": drawn}

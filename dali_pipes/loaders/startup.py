@@ -1,68 +1,129 @@
-"""What the ranks of a job do together before the first batch: compare, and share the indexing."""
+"""What the ranks of a job do together before training: compare loaders, and share the indexing."""
 
-from collections.abc import Callable, Iterator
+import socket
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from dali_pipes.errors import DataError
 from dali_pipes.index.videos import Videos
-from dali_pipes.loaders.ranks import GRACE_SECONDS, PATIENCE_SECONDS, Ranks
+from dali_pipes.loaders.board import ALONE, Board, Facts, RankError, fingerprint
+from dali_pipes.loaders.ranks import Ranks
 from dali_pipes.loaders.sampling import digest
 
-Settings = Callable[[], dict[str, Any]]
+GRACE_SECONDS = 5.0
+"""How long a new loader, and then its first batch, wait for ranks that have not begun theirs."""
+PATIENCE_SECONDS = 300.0
+"""How long the second batch waits for them before it raises."""
 
-_MOST_NAMES = 100_000  # for longer lists, checksums alone are compared
-
-
-@contextmanager
-def telling_others(ranks: Ranks) -> Iterator[None]:
-    """If this rank fails, the others raise too."""
-    try:
-        yield
-    except Exception as error:
-        ranks.fail(f"rank {ranks.rank} could not start its loader: {error}")
-        raise
+_MOST_NAMES = 100_000  # of longer lists, checksums alone are compared
 
 
-def _agree_on_settings(videos: Videos, ranks: Ranks, settings: Settings, seconds: float) -> bool:
-    names = videos.catalog.names
-    listed = {"files": names if len(names) <= _MOST_NAMES else []}
-    return ranks.agree("settings", listed | settings(), seconds)
+class Startup:
+    """One loader's dealings with the other ranks. Without a board it only builds the index."""
 
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._unconfirmed: list[tuple[str, str]] = []  # topics, and the names of our facts
+        self._settings = ""
 
-def build_index(videos: Videos, ranks: Ranks, settings: Settings, threads: int | None) -> None:
-    """Index what is new. Ranks that are all there take a share each."""
-    together = ranks.connected and _agree_on_settings(videos, ranks, settings, GRACE_SECONDS)
-    workers, progress = threads or ranks.cores, ranks.rank == 0
-    # First across the job, and then across the node, in case nodes have separate folders.
-    shares = {"job": (ranks.rank, ranks.world_size), "node": (ranks.local_rank, ranks.local_size)}
-    for topic, (share, count) in shares.items() if ranks.connected else ():
-        if together:
-            videos.scan(workers=workers, progress=progress, share=share, shares=count)
-        ranks.meet(topic, float("inf") if together else 0)
-    videos.scan(workers=workers, progress=progress)
-    videos.settle()
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_unconfirmed": []}
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The other ranks wait for this one meanwhile, and raise if it fails."""
+        board = self.ranks.board
+        if not board:
+            yield
+            return
+        try:
+            with board.busy():
+                yield
+        except RankError:
+            raise
+        except Exception as error:
+            board.fail(f"rank {self.ranks.rank} could not start its loader: {error}")
+            raise
 
-def compare(
-    videos: Videos, ranks: Ranks, settings: Settings, sampling: dict[str, Any], *, wait: bool
-) -> bool:
-    """Raise if the ranks differ. Without `wait`, return False if some have not made a loader yet."""
-    if not ranks.connected:
-        return True
-    facts = sampling | {
-        "skipped files": [
-            videos.catalog.names[each] for each in sorted(videos.reasons)[:_MOST_NAMES]
-        ],
-        "the checksum of the usable files": digest(videos.usable),
-    }
-    seconds = PATIENCE_SECONDS if wait else 0
-    present = _agree_on_settings(videos, ranks, settings, seconds)
-    # Once all are present, they may take as long as they need to index.
-    agreed = ranks.agree("usable", facts, float("inf") if present else 0)
-    if wait and not agreed:
-        raise DataError(
-            f"some of the {ranks.world_size} ranks made no loader within {PATIENCE_SECONDS} s; "
-            "for a loader on one rank alone, pass rank=0 and world_size=1"
+    def compare_settings(self, videos: Videos, settings: Facts) -> None:
+        """Before indexing, so that a mistake does not come out hours later."""
+        if board := self.ranks.board:
+            names = videos.catalog.names
+            facts = {"files": names if len(names) <= _MOST_NAMES else []} | settings
+            self._settings = self._post(board, "settings", facts)
+
+    def build_index(self, videos: Videos, threads: int | None) -> None:
+        """Index what is new. Ranks that are at it at the same time take a share each."""
+        ranks, board = self.ranks, self.ranks.board
+        workers, progress = threads or ranks.cores, ranks.rank == 0
+        if board:
+            # First across the job. Ranks with a folder of their own then still lack the others'.
+            folder = fingerprint([socket.gethostname(), str(videos.store.folder)])
+            for team, parts in (("job", ranks.world_size), (folder, ranks.local_size)):
+                if len(videos._unindexed()):
+                    for part in board.share(f"{self._settings}/{team}", parts, GRACE_SECONDS):
+                        videos.scan(workers=workers, progress=progress, share=part, shares=parts)
+        videos.scan(workers=workers, progress=progress)
+        videos.settle()
+        # An older index may not know yet of damage that another rank has just found.
+        if doubted := sorted(self._pool_bad(videos) - videos.reasons.keys()):
+            videos.rows["segment"][doubted] = -1
+            videos.scan(workers=workers, progress=False)
+            videos.settle()
+
+    def compare_usable(self, videos: Videos, sampling: Facts) -> None:
+        """After indexing."""
+        if board := self.ranks.board:
+            skipped = sorted(videos.reasons)[:_MOST_NAMES]
+            facts = sampling | {
+                "settings": self._settings,
+                "skipped files": [
+                    videos.catalog.names[each] for each in skipped if not videos.is_usable(each)
+                ],
+                "the checksum of the usable files": digest(videos.usable),
+            }
+            self._post(board, self._settings, facts)
+
+    def rejoin(self, videos: Videos, settings: Facts, sampling: Facts) -> None:
+        """Compare a loader that was made before its job began."""
+        with self.working():
+            self.compare_settings(videos, settings)
+            self._pool_bad(videos)
+            self.compare_usable(videos, sampling)
+
+    def confirm(self, *, insist: bool) -> None:
+        """Look again for ranks that were late. A peek goes on without them; an epoch does not."""
+        board = self.ranks.board
+        if not board or self._agree(board, GRACE_SECONDS) or not insist:
+            return
+        found = board.nearest(*self._unconfirmed[0])
+        message = (
+            f"some of the {self.ranks.world_size} ranks have made no loader like rank "
+            f"{self.ranks.rank}'s{f' (of the latest: {found})' if found else ''}. {ALONE}"
         )
-    return agreed
+        warnings.warn(f"waiting up to {PATIENCE_SECONDS:g} s: {message}", stacklevel=3)
+        if not self._agree(board, PATIENCE_SECONDS):
+            raise DataError(message)
+
+    def _grace(self, board: Board) -> float:
+        """Ranks that missed the first comparison are not waited for again by the constructor."""
+        return GRACE_SECONDS if not self._settings or board.everyone(self._settings) else 0
+
+    def _pool_bad(self, videos: Videos) -> set[int]:
+        if not (board := self.ranks.board):
+            return set()
+        bad = sorted(videos.reasons)[:_MOST_NAMES]
+        return board.pool(f"{self._settings}/bad", bad, self._grace(board))
+
+    def _post(self, board: Board, topic: str, facts: Facts) -> str:
+        name = board.post(topic, facts)
+        self._unconfirmed.append((topic, name))
+        self._agree(board, self._grace(board))
+        return name
+
+    def _agree(self, board: Board, seconds: float) -> bool:
+        while self._unconfirmed and board.agree(*self._unconfirmed[0], seconds):
+            del self._unconfirmed[0]
+            self.ranks.count_neighbours()
+        return not self._unconfirmed
