@@ -125,30 +125,42 @@ class MediaFile:
 
 
 _log_lock = threading.Lock()
-_listeners = 0
+_levels: list[int] = []  # one for each listener
 _former_settings: tuple[int | None, bool] = (None, True)
 
 
 @contextmanager
-def complaints() -> Iterator[list[tuple[int, str, str]]]:
-    """Collect FFmpeg's messages on this thread, as (level, source, text).
+def complaints(level: int = av.logging.ERROR) -> Iterator[list[tuple[int, str, str]]]:
+    """Collect FFmpeg's messages on this thread, as (level, source, text). Milder ones may come too.
 
     Some damage is reported in the log alone. PyAV's log settings are the whole process's, so they
     are put back as soon as no thread is listening.
     """
-    global _listeners, _former_settings
+    global _former_settings
     with _log_lock:
-        if not _listeners:
+        if not _levels:
             _former_settings = av.logging.get_level(), av.logging.get_skip_repeated()
-            av.logging.set_level(max(av.logging.ERROR, _former_settings[0] or 0))
-            av.logging.set_skip_repeated(False)
-        _listeners += 1
+        _levels.append(level)
+        _set_logging()
     try:
         with av.logging.Capture() as messages:
             yield messages
     finally:
         with _log_lock:
-            _listeners -= 1
-            if not _listeners:
-                av.logging.set_level(_former_settings[0])
-                av.logging.set_skip_repeated(_former_settings[1])
+            _levels.remove(level)
+            _set_logging()
+
+
+def _set_logging() -> None:
+    level, skip_repeated = _former_settings
+    av.logging.set_level(max(level or 0, *_levels) if _levels else level)
+    av.logging.set_skip_repeated(skip_repeated and not _levels)
+
+
+def _forget_listeners() -> None:
+    """A forked child has none of its parent's other threads, one of which may hold the lock."""
+    global _log_lock
+    _log_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_listeners)

@@ -1,9 +1,10 @@
 """FFmpeg's conversion of what the kernels do not take: deep, HDR, interlaced or resized frames."""
 
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -11,35 +12,38 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_pipes.decode.pictures import HDR_TRANSFERS, form_of, format_of
-from dali_pipes.index.entry import Format
+from dali_pipes.decode import tones
+from dali_pipes.decode.pictures import HDR_TRANSFERS, UNTAGGED, Form, form_of, format_of
+from dali_pipes.index.entry import Format, Stream
 
 _EXACT = "bicubic+accurate_rnd+full_chroma_int+bitexact"
 _own = threading.local()
 
 
-def conform(frames: Iterable[av.VideoFrame], first: Format) -> Iterator[av.VideoFrame]:
-    """Bring frames into the form and size of the video's `first` one."""
-    target = form_of(first)
-    for found, alike in groupby(frames, format_of):
-        progressive = _deinterlaced(alike, found) if found.interlaced else alike
-        layout = (found.width, found.height, found.pixel_format)
-        if layout == (first.width, first.height, target.pixel_format) and form_of(found) == target:
-            yield from progressive
+def conform(frames: Iterable[av.VideoFrame], stream: Stream) -> Iterator[av.VideoFrame]:
+    """Bring frames into the form and size of the video's first one."""
+    first, target = stream.format, form_of(stream.format)
+    wanted = (first.width, first.height, target.pixel_format, target, False, ())
+    for (found, bottom_up), group in groupby(frames, partial(_layout, stream)):
+        alike: Iterator[av.VideoFrame] = group
+        if found.interlaced:
+            alike = _deinterlaced(alike, found)
+        if (*found[:3], form_of(found), bottom_up, stream.crop) == wanted:
+            yield from alike
             continue
-        graph = _kept_converter(found, first, _EXACT)
-        for frame in progressive:
+        graph = _kept_converter(found, first, stream.crop, _EXACT)
+        for frame in alike:
             graph.push(frame)
             yield graph.pull()
 
 
 def thumbnails(
-    frames: Iterable[av.VideoFrame], height: int, width: int
+    frames: Iterable[av.VideoFrame], stream: Stream, height: int, width: int
 ) -> Iterator[tuple[int, NDArray[np.int16]]]:
     """Each frame's `pts` and (3, height, width) RGB. A pixel is the mean of four samples."""
     small = Format(2 * width, 2 * height, "rgb24", 0, 0, 0, False)
-    for found, alike in groupby(frames, format_of):
-        graph = _kept_converter(found, small, "neighbor")
+    for (found, _), alike in groupby(frames, partial(_layout, stream)):
+        graph = _kept_converter(found, small, stream.crop, "neighbor")
         for frame in alike:
             packet = frame.pts or 0
             graph.push(frame)
@@ -48,23 +52,47 @@ def thumbnails(
             yield packet, (np.add(rows[..., ::2], rows[..., 1::2], order="C") + 2) >> 2
 
 
-def _kept_converter(found: Format, first: Format, flags: str) -> Any:
-    if not hasattr(_own, "converter"):  # preparing to map tones takes seconds, so keep it
+def _layout(stream: Stream, frame: av.VideoFrame) -> tuple[Format, bool]:
+    """A frame's format, and whether its rows are stored bottom up."""
+    found = format_of(frame)
+    if found.colorspace == UNTAGGED != stream.format.colorspace:  # tagged by the container alone
+        found = found._replace(colorspace=stream.format.colorspace)
+    return found, stream.codec not in ("h264", "hevc") and frame.planes[0].line_size < 0
+
+
+def _kept_converter(found: Format, first: Format, crop: tuple[int, ...], flags: str) -> Any:
+    if not hasattr(_own, "converter"):  # building one costs as much as decoding several frames
         _own.converter = lru_cache(8)(_converter)
-    return _own.converter(found, first, flags)
+    return _own.converter(found, first, crop, flags)
 
 
-def _converter(found: Format, first: Format, flags: str) -> Any:
-    options = f"{first.width}:{first.height}:flags={flags}"
-    for side, form in (("in", form_of(found._replace(transfer=0))), ("out", form_of(first))):
+def _converter(found: Format, first: Format, crop: tuple[int, ...], flags: str) -> Any:
+    filters = []
+    if crop and found.width > sum(crop[:2]) and found.height > sum(crop[2:]):
+        left, right, top, bottom = crop
+        filters.append(("crop", f"iw-{left + right}:ih-{top + bottom}:{left}:{top}:exact=1"))
+    source, target = form_of(found._replace(transfer=0)), form_of(first)
+    if found.transfer not in HDR_TRANSFERS:
+        filters += _scaling(source, target, first, flags)
+        # The scaler passes a frame through if it has nothing to do, even a bottom-up one.
+        return _graph(found, *filters, *[("copy", "")] * (found[:3] == first[:3]))
+    deep = Form("gbrp12le", "rgb", True, (1, 1))
+    with tempfile.NamedTemporaryFile("w", suffix=".cube") as table:
+        table.write(tones.cube(found.transfer))
+        table.flush()
+        filters += [*_scaling(source, deep, first, flags), ("lut3d", f"file='{table.name}'")]
+        return _graph(found, *filters, *_scaling(deep, target, first, flags))
+
+
+def _scaling(source: Form, target: Form, size: Format, flags: str) -> list[tuple[str, str]]:
+    options = f"{size.width}:{size.height}:flags={flags}"
+    for side, form in (("in", source), ("out", target)):
         if form.matrix != "rgb":
             levels = "pc" if form.full_range else "tv"
             options += f":{side}_color_matrix={form.matrix}:{side}_range={levels}"
-    if found.transfer in HDR_TRANSFERS:
-        options += ":out_transfer=bt709:out_primaries=bt709:intent=perceptual"
-    else:  # the scaler refuses reserved codes, which real files hold
-        options += ":in_transfer=bt709:out_transfer=bt709:in_primaries=bt709:out_primaries=bt709"
-    return _graph(found, ("scale", options), ("format", form_of(first).pixel_format))
+        # Or the scaler would read the frames' own codes: it refuses some, and maps tones for others.
+        options += f":{side}_transfer=bt709:{side}_primaries=bt709"
+    return [("scale", options), ("format", target.pixel_format)]
 
 
 def _deinterlaced(frames: Iterable[av.VideoFrame], found: Format) -> Iterator[av.VideoFrame]:

@@ -41,6 +41,8 @@ def obstacle(entry: Entry, *, gpu: bool, any_colour: bool) -> str:
         return "it is interlaced"
     if entry.irregular:
         return entry.irregular
+    if entry.stream.crop:
+        return "its container crops it"
     if entry.access != "direct":
         return "its container splits packets up"
     if any(side % 2 for side in sides):

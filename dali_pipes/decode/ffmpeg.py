@@ -33,6 +33,7 @@ def configure(decoder: av.VideoCodecContext) -> av.VideoCodecContext:
     """One thread a decoder: videos run in parallel, and the log stays on the calling thread."""
     decoder.thread_count = 1
     options = {"max_pixels": str(MAX_SIDE**2), "err_detect": "crccheck"}
+    decoder.flags |= av.codec.context.Flags.unaligned  # or a left margin is not cropped exactly
     decoder.options = options | ({"max_frame_delay": "1"} if decoder.name == "libdav1d" else {})
     return decoder
 
@@ -40,7 +41,8 @@ def configure(decoder: av.VideoCodecContext) -> av.VideoCodecContext:
 def new_decoder(stream: Stream) -> av.VideoCodecContext:
     """Make a decoder from the index alone. Opening the container would probe it, which decodes."""
     decoder: Any = av.CodecContext.create(stream.codec, "r")
-    decoder.width, decoder.height = stream.format.width, stream.format.height
+    decoder.width = stream.format.width + sum(stream.crop[:2])
+    decoder.height = stream.format.height + sum(stream.crop[2:])
     decoder.colorspace, decoder.color_range = stream.format.colorspace, stream.format.color_range
     decoder.color_trc = stream.format.transfer
     decoder.codec_tag, decoder.bits_per_coded_sample = stream.tag, stream.bits_per_sample
@@ -50,6 +52,16 @@ def new_decoder(stream: Stream) -> av.VideoCodecContext:
     if stream.extradata:
         decoder.extradata = bytes.fromhex(stream.extradata)
     return configure(decoder)
+
+
+def feed(decoder: av.VideoCodecContext, packet: av.Packet | None) -> list[av.VideoFrame]:
+    """The frames that a packet releases. None ends the stream."""
+    try:
+        return decoder.decode(packet)
+    except av.error.BlockingIOError:
+        # After a failure, PyAV 18 may leave part of a packet unread, and take no other for ever.
+        decoder.flush_buffers()
+        return decoder.decode(packet)
 
 
 def play(
@@ -63,7 +75,7 @@ def play(
             number = number if packet is None else packet.pts or 0
             frames, failure = [], ""
             try:
-                frames = decoder.decode(packet)
+                frames = feed(decoder, packet)
             except av.FFmpegError as error:
                 if isinstance(error, MemoryError):
                     raise
@@ -134,5 +146,5 @@ def decode_frames(
 
 def decode(file: MediaFile, entry: Entry, frames: NDArray[np.int64]) -> Pictures:
     """Sorted, unique `frames` as planes in host memory."""
-    conformed = list(conform(decode_frames(file, entry, frames), entry.stream.format))
+    conformed = list(conform(decode_frames(file, entry, frames), entry.stream))
     return pictures_of(conformed, frames, entry.stream)

@@ -9,7 +9,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_pipes.index.entry import DISPOSABLE, LEADING, NO_PICTURE, Entry
+from dali_pipes.index.entry import DISPOSABLE, LEADING, NO_PICTURE, OPEN, Entry
 from dali_pipes.media import MediaFile
 
 Run = NDArray[np.int64]
@@ -25,23 +25,32 @@ class StaleEntry(Exception):
     """The file does not hold what its entry says."""
 
 
-def select(entry: Entry, frames: NDArray[np.int64], *, jump: bool = True) -> list[Run]:
+def select(entry: Entry, frames: NDArray[np.int64], *, joinable: bool = False) -> list[Run]:
     """The runs that give `frames`, without the unwanted pictures that nothing refers to.
 
-    With `jump=False` there is one run, through any groups of pictures in between.
+    `joinable` runs make a valid stream end to end: none but the first starts at an open keyframe.
     """
     wanted = np.sort(entry.shown[frames])
     packets = entry.packets
     leading = packets["flags"][wanted] & LEADING > 0
     starts = entry.keys[np.searchsorted(entry.keys, wanted, "right") - 1 - leading]
     starts = np.minimum.accumulate(starts[::-1])[::-1]
-    breaks = (np.flatnonzero(starts[1:] > wanted[:-1] + 1) + 1).tolist() if jump else []
+    jumps = starts[1:] > wanted[:-1] + 1
+    if joinable:
+        jumps &= packets["flags"][starts[1:]] & OPEN == 0
+    breaks = (np.flatnonzero(jumps) + 1).tolist()
     runs = []
     for first, last in pairwise([0, *breaks, len(wanted)]):
         start, end = int(starts[first]), int(wanted[last - 1]) + 1
         if entry.stream.format.interlaced and end < len(packets):
             end += int(packets["frame"][end] == NO_PICTURE)  # the last picture's second field
         keep = packets["flags"][start:end] & DISPOSABLE == 0
+        if (
+            not entry.stream.format.interlaced
+        ):  # the first keyframe's leading pictures lack references
+            group = entry.keys[np.searchsorted(entry.keys, start, "right") :][:1].tolist() or [end]
+            own = slice(0, min(group[0], end) - start)
+            keep[own] &= packets["flags"][start:end][own] & LEADING == 0
         keep[wanted[first:last] - start] = True
         runs.append(np.flatnonzero(keep) + start)
     return runs
@@ -71,8 +80,17 @@ def read(file: MediaFile, entry: Entry, run: Run) -> Iterator[av.Packet]:
 def numbered(container: Any, video: av.VideoStream) -> Iterator[av.Packet]:
     """Demux every packet from the start. Each has its number as `pts`."""
     for number, packet in enumerate(each for each in container.demux(video) if each.size):
-        packet.pts, packet.dts = number, None
-        yield packet
+        yield _renumbered(packet, number)
+
+
+def _renumbered(packet: av.Packet, number: int) -> av.Packet:
+    if packet.is_discard:  # the decoder would drop its picture, and the flag cannot be cleared
+        hidden, packet = packet, av.Packet(packet.size)
+        packet.update(hidden)
+        for side_data in hidden.iter_sidedata():
+            packet.set_sidedata(side_data)
+    packet.pts, packet.dts = number, None
+    return packet
 
 
 def demux(container: Any, video: av.VideoStream, entry: Entry, run: Run) -> Iterator[av.Packet]:
@@ -81,19 +99,20 @@ def demux(container: Any, video: av.VideoStream, entry: Entry, run: Run) -> Iter
     anchor = entry.keys[np.searchsorted(entry.keys, start, "right") - 1]
     offset = int(entry.packets["offset"][anchor])
     number, found = int(anchor), not anchor
+    position = -1
     if not found:
         container.seek(max(offset - _SEEK_SLACK, 0), unsupported_byte_offset=True)
     for packet in container.demux(video):
-        found = found or packet.pos == offset
-        if not found and (packet.pos or 0) > offset:
+        position = max(position, packet.pos or -1)
+        found = found or (position == offset and zlib.crc32(packet) == entry.packets["crc"][anchor])
+        if not found and position > offset:
             break
         if not found or not packet.size:
             continue
         if number in wanted:
             if zlib.crc32(packet) != entry.packets["crc"][number]:
                 break
-            packet.pts, packet.dts = number, None
-            yield packet
+            yield _renumbered(packet, number)
         if number == last:
             return
         number += 1

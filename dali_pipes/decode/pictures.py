@@ -13,6 +13,7 @@ from dali_pipes.index.entry import Format, Stream
 
 # FFmpeg's codes. Untagged video (2) is BT.601.
 MATRICES = {1: "bt709", 2: "bt601", 4: "fcc", 5: "bt601", 6: "bt601", 7: "smpte240m", 9: "bt2020"}
+UNTAGGED = 2
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 _FULL_RANGE = 2
 _SUBSAMPLING = {"420": (2, 2), "422": (1, 2), "444": (1, 1), "440": (2, 1), "411": (1, 4)}

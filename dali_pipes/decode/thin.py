@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_pipes.decode import packets
-from dali_pipes.index.entry import LEADING, Entry
+from dali_pipes.index.entry import Entry
 from dali_pipes.media import MediaFile
 
 _RATE = 25
@@ -25,15 +25,8 @@ def thin_mp4(
     file: MediaFile, entry: Entry, frames: NDArray[np.int64]
 ) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
     """Return the MP4's bytes, and the places of sorted, unique `frames` among its pictures."""
-    flags = entry.packets["flags"]
-    runs = packets.select(entry, frames)
-    if entry.stream.codec == "hevc" and len(runs) > 1:  # its keyframes may carry on a picture count
-        runs = packets.select(entry, frames, jump=False)
-    run = np.concatenate(runs)
-    own_keys = entry.keys[np.searchsorted(entry.keys, run, "right") - 1]
-    keep = (flags[run] & LEADING == 0) | (own_keys != run[0])  # these lack their references
-    run, is_key = run[keep], (own_keys == run)[keep]
-
+    run = np.concatenate(packets.select(entry, frames, joinable=True))
+    is_key = entry.keys[np.searchsorted(entry.keys, run, "right") - 1] == run
     numbers = entry.packets["frame"][run]
     places = np.argsort(np.argsort(numbers))
     delay = int((np.arange(len(run)) - places).max())
@@ -41,7 +34,7 @@ def thin_mp4(
     with av.open(buffer, "w", "mp4") as container:
         video, uncrop = _add_stream(container, entry)
         for turn, packet in enumerate(packets.read(file, entry, run)):
-            if uncrop and is_key[turn]:  # it may repeat the stream's parameters
+            if uncrop:  # every packet, since the filter also turns length prefixes into start codes
                 (packet,) = uncrop.filter(packet)
             packet.stream, packet.time_base, packet.duration = video, Fraction(1, _RATE), 1
             packet.pts, packet.dts, packet.is_keyframe = places[turn], turn - delay, is_key[turn]
@@ -69,6 +62,7 @@ def _add_stream(container: Any, entry: Entry) -> tuple[Any, Any]:
         return video, None
     # DALI 2.4 looks NVDEC sessions up by coded size but stores them by cropped size, so a cropped
     # stream never finds its own and may find another's. The kernel crops instead.
+    context.width, context.height = -(-found.width // 16) * 16, -(-found.height // 16) * 16
     scratch: Any = av.open(io.BytesIO(), "w", "mp4")
     source = scratch.add_stream_from_template(video)
     return video, av.BitStreamFilterContext(

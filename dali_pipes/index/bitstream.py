@@ -1,11 +1,16 @@
 """What a packet's own headers say of it. Containers' keyframe flags are often wrong or missing."""
 
+import re
+import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dali_pipes.errors import BrokenFile
 
 START_CODE = b"\0\0\1"
+MPEG4_PICTURE = START_CODE + b"\xb6"
+PARSED = ("h264", "hevc", "vp9", "libdav1d", "av1")
+"""The codecs whose keyframes are told from their headers."""
 
 
 class Facts(NamedTuple):
@@ -15,6 +20,10 @@ class Facts(NamedTuple):
     """Decoding can start here."""
     unproved: bool = False
     """As `key`, but only if a trial decode shows it."""
+    carries_on: bool = False
+    """A keyframe that does not restart the count of pictures."""
+    headers: int = 0
+    """Equal for `unproved` packets that start a decoder in the same state."""
     disposable_layer: int = -1
     """The temporal layer of a picture that nothing in that layer refers to, else -1."""
     layer: int = 0
@@ -39,16 +48,16 @@ def reader_for(codec: str, extradata: bytes, intra_only: bool) -> Reader:
         return _read_av1
     if intra_only:
         return lambda data, flagged: Facts(key=True, disposable_layer=0)
-    if codec == "mpeg4":
-        return _read_mpeg4
-    return lambda data, flagged: Facts(unproved=flagged, needs_decoding=True)
+    if codec in ("mpeg1video", "mpeg2video", "mpeg4"):
+        return _MpegReader(b"\xb3\xb6" if codec == "mpeg4" else b"\0\xb8")
+    return lambda data, flagged: Facts(unproved=True, needs_decoding=True)
 
 
 class _Bits:
     """Reads the first few fields of a header."""
 
-    def __init__(self, data: bytes) -> None:
-        self._value, self._left = int.from_bytes(data[:16].ljust(16, b"\0")), 128
+    def __init__(self, data: bytes, length: int = 16) -> None:
+        self._value, self._left = int.from_bytes(data[:length].ljust(length, b"\0")), 8 * length
 
     def take(self, count: int) -> int:
         self._left = max(self._left - count, 0)
@@ -69,6 +78,7 @@ class _NalReader:
         self._length_bytes = (extradata[at] & 3) + 1 if prefixed else 0
         self._parameter_kinds = {32, 33, 34} if self._hevc else {7, 8}
         self._replaced: set[int] = set()
+        self._oddity = "" if self._hevc else _oddity(extradata, prefixed)
 
     def _units(self, data: bytes) -> Iterator[bytes]:
         if not self._length_bytes:
@@ -108,6 +118,10 @@ class _NalReader:
             return Facts(irregular="a packet holds no picture", needs_decoding=True)
 
         facts = _read_hevc(slices[0]) if self._hevc else _read_h264(slices, recovery)
+        if self._oddity:
+            facts = facts._replace(irregular=self._oddity)
+        if self._oddity == _FIELDS:  # a packet may hold half a picture
+            facts = facts._replace(needs_decoding=True, disposable_layer=-1)
         if ended:  # the next keyframe's leading pictures are never shown
             facts = facts._replace(needs_decoding=True)
         if new:
@@ -115,6 +129,40 @@ class _NalReader:
         if not carried >= self._replaced:  # starting here would use outdated parameters
             facts = facts._replace(key=False, unproved=False)
         return facts
+
+
+_FIELDS = "it may be coded as fields"
+
+
+def _oddity(extradata: bytes, prefixed: bool) -> str:
+    """What H.264's sequence parameters hold that only FFmpeg is trusted with."""
+    units = [extradata[8:]] if prefixed else extradata.split(START_CODE)
+    unit = next((each for each in units if each and each[0] & 31 == 7), None)
+    if unit is None:
+        return "its parameters change"
+    bits = _Bits(unit[1:].replace(b"\0\0\3", b"\0\0"), 1024)
+    profile, _, _ = bits.take(8), bits.take(16), bits.golomb()
+    if profile not in (66, 77, 88):
+        full_chroma = bits.golomb() == 3
+        bits.take(full_chroma), bits.golomb(), bits.golomb(), bits.take(1)
+        for place in range((12 if full_chroma else 8) * bits.take(1)):  # scaling lists
+            scale = 8
+            for _ in range((16 if place < 6 else 64) * bits.take(1)):
+                code = bits.golomb()
+                if not (scale := (scale + (code + 1) // 2 * (1 if code % 2 else -1)) % 256):
+                    break
+    bits.golomb()
+    counting = bits.golomb()
+    if counting == 1:
+        bits.take(1), bits.golomb(), bits.golomb()
+    for _ in range(min(bits.golomb(), 255) if counting == 1 else counting == 0):
+        bits.golomb()
+    bits.golomb(), bits.take(1), bits.golomb(), bits.golomb()  # references, gaps and size
+    if not bits.take(1):
+        return _FIELDS
+    bits.take(1)
+    left, right, top, bottom = [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
+    return "it is cropped by more than padding" if left or top or max(right, bottom) > 7 else ""
 
 
 def _recovers_at_once(sei: bytes) -> bool:
@@ -136,6 +184,7 @@ def _read_h264(slices: list[bytes], recovery: bool) -> Facts:
     return Facts(
         key=key,
         unproved=open_gop,
+        carries_on=open_gop,
         disposable_layer=-1 if any(unit[0] & 0x60 for unit in slices) else 0,
         reordered=slice_type == 1,
         needs_decoding=open_gop,
@@ -146,6 +195,7 @@ def _read_hevc(unit: bytes) -> Facts:
     kind, layer = unit[0] >> 1 & 63, (unit[1] & 7) - 1
     return Facts(
         key=16 <= kind <= 21,
+        carries_on=kind == 21,
         disposable_layer=layer if kind < 16 and kind % 2 == 0 else -1,
         layer=layer,
         needs_decoding=kind == 16,  # a splice, whose leading pictures are never shown
@@ -183,12 +233,15 @@ def _read_av1(data: bytes, flagged: bool) -> Facts:
     return Facts(key=flagged and int.from_bytes(first_unit) >> 3 & 15 == 1)  # a sequence header
 
 
-PACKED = "its B-frames are packed with other pictures"
+class _MpegReader:
+    """MPEG-1, -2 and -4, whose keyframes may or may not repeat the stream's parameters."""
 
+    def __init__(self, group_and_picture: bytes) -> None:
+        self._end_of_headers = re.compile(START_CODE + b"[" + group_and_picture + b"]")
+        self._latest = b""
 
-def _read_mpeg4(data: bytes, flagged: bool) -> Facts:
-    picture = START_CODE + b"\xb6"
-    first = data.find(picture)
-    intra = first >= 0 and data[first + 4 : first + 5] < b"\x40"
-    packed = data.find(picture, first + 4) >= 0
-    return Facts(unproved=intra, irregular=PACKED if packed else "", needs_decoding=True)
+    def __call__(self, data: bytes, flagged: bool) -> Facts:
+        end = self._end_of_headers.search(data)
+        own = data[: end.start() if end else 0].strip(b"\0")
+        self._latest = own or self._latest
+        return Facts(unproved=True, headers=zlib.crc32(own + self._latest), needs_decoding=True)

@@ -35,7 +35,7 @@ def _survey(file: MediaFile, entry: Entry) -> Entry:
     run = np.arange(len(numbers))
     played = ffmpeg.play_run(file, entry, run, troubles.setdefault, rough=True)
     visible = (each for each in played if each.pts is not None and 0 <= numbers[each.pts] < count)
-    for packet, thumbnail in thumbnails(visible, shots.HEIGHT, shots.WIDTH):
+    for packet, thumbnail in thumbnails(visible, entry.stream, shots.HEIGHT, shots.WIDTH):
         seen.append(int(numbers[packet]))
         colours[seen[-1]] = thumbnail.reshape(3, -1).sum(1)
         finder.add(thumbnail)

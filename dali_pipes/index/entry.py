@@ -25,7 +25,12 @@ DISPOSABLE = 1
 LEADING = 2
 """Follows a keyframe but is shown before it, so it needs the group of pictures before."""
 LEAD_IN = 4
-"""Refers to pictures from before the stream's start. It is not shown, and may fail to decode."""
+"""Part of a capture's ragged start or end. It is not shown, and may fail to decode."""
+OPEN = 8
+"""A keyframe that carries on the count of pictures, so it cannot follow just any other packet."""
+
+Access = Literal["direct", "seek", "plain"]
+"""Packets are read by offset; or demuxed after a seek; or demuxed from the file's start."""
 
 TIME_SLACK = 0.002
 """Seconds by which timestamps may be off: many containers round them to milliseconds."""
@@ -61,6 +66,8 @@ class Stream(NamedTuple):
     """To be upright, the stored picture is transposed first and then flipped."""
     pixel_aspect: float
     """Width over height of an upright pixel."""
+    crop: tuple[int, ...] = ()
+    """Left, right, top and bottom margins that the container hides. `format` is without them."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -84,8 +91,7 @@ class Entry:
     """Mean frames a second."""
     times: NDArray[np.float64]
     """When each frame is shown, in seconds from the first. Empty if the rate is constant."""
-    access: Literal["direct", "seek", "plain"]
-    """Packets are read by offset; or demuxed after a seek; or demuxed from the file's start."""
+    access: Access
     irregular: str
     """Why only FFmpeg may decode this stream, or ""."""
     colour: tuple[float, ...] = ()
@@ -133,7 +139,7 @@ class Entry:
             header[name] = np.frombuffer(data, dtype, header[name], at)
             at += header[name].nbytes
         stream = Stream(*header["stream"])
-        header["stream"] = stream._replace(format=Format(*stream.format))
+        header["stream"] = stream._replace(format=Format(*stream.format), crop=tuple(stream.crop))
         header["colour"] = tuple(header["colour"])
         return cls(**header)
 
