@@ -13,15 +13,23 @@ NO_LABEL = -100
 class Caption(str):
     """A caption that knows its language. It compares and hashes as its text alone."""
 
-    __slots__ = ("group", "language")
+    __slots__ = ("group", "language", "target")
     language: str | None
     """A code such as "de"."""
     group: int | None
     """Captions of one sample that have the same group translate each other."""
+    target: str | None
+    """What a head should predict for this caption with its sample, as the list writes it."""
 
-    def __new__(cls, text: str, language: str | None = None, group: int | None = None) -> "Caption":
+    def __new__(
+        cls,
+        text: str,
+        language: str | None = None,
+        group: int | None = None,
+        target: str | None = None,
+    ) -> "Caption":
         caption = super().__new__(cls, text)
-        caption.language, caption.group = language, group
+        caption.language, caption.group, caption.target = language, group, target
         return caption
 
 

@@ -84,7 +84,8 @@ def parse_labels(cell: Any, several_names: bool = False) -> tuple[Label, ...]:
 def parse_captions(cell: Any) -> tuple[str, ...]:
     """None, one or several captions, without the white space around them."""
     if isinstance(cell, Caption):
-        return (Caption(text, cell.language, cell.group),) if (text := cell.strip()) else ()
+        text = cell.strip()
+        return (Caption(text, cell.language, cell.group, cell.target),) if text else ()
     cell = _plain(cell)
     if isinstance(cell, str):
         return (cell,) if (cell := cell.strip()) else ()

@@ -18,6 +18,13 @@ from dali_pipes.sources.cells import (
     whole_number,
 )
 from dali_pipes.sources.entries import Entries
+from dali_pipes.sources.languages import (
+    column_language,
+    group_of,
+    in_languages,
+    language_code,
+    tagged,
+)
 from dali_pipes.sources.media import is_media
 from dali_pipes.sources.roles import NAMES, PATH_NAMES, Roles, fold
 from dali_pipes.sources.tables import Table
@@ -48,7 +55,7 @@ def to_entries(table: Table, base: Path, roles: Roles) -> Entries:
 
     def parsed(role: str, parse: Any) -> list[Any] | None:
         columns = [parse_column(table.columns[i], parse, where) for i in positions.get(role, ())]
-        if len(columns) > 1 and role in ("label", "caption"):
+        if len(columns) > 1 and role == "label":
             return [tuple(chain(*cells)) for cells in zip(*columns, strict=True)]
         return columns[0] if columns else None
 
@@ -66,11 +73,32 @@ def to_entries(table: Table, base: Path, roles: Roles) -> Entries:
         paths,
         where,
         labels=parsed("label", partial(parse_labels, several_names=plural)),
-        captions=parsed("caption", parse_captions),
+        captions=_captions(table, positions, translated=roles.named.get("group") != ()),
         starts=parsed("start", partial(seconds, absent=0.0)),
         ends=parsed("end", partial(seconds, absent=math.inf)),
-        splits=parsed("split", lambda cell: "" if is_blank(cell) else str(cell).strip()),
+        splits=parsed("split", _text),
     )
+
+
+def _text(cell: Any) -> str:
+    return "" if is_blank(cell) else str(cell).strip()
+
+
+def _captions(table: Table, positions: Positions, translated: bool) -> list[tuple[str, ...]] | None:
+    """Each row's captions, with what their columns' names and the row's other cells say of them."""
+    if not (places := positions.get("caption")):
+        return None
+    columns = [parse_column(table.columns[i], parse_captions, table.where) for i in places]
+    languages = [column_language(table.header[i]) if table.header[i:] else None for i in places]
+    captions = columns[0]
+    if len(columns) > 1 or any(languages):
+        translated = translated and all(languages) and not positions.get("group")
+        captions = [in_languages(row, languages, translated) for row in zip(*columns, strict=True)]
+    for role, parse in (("language", language_code), ("group", group_of), ("target", str)):
+        for i in positions.get(role, ()):
+            rows = zip(captions, map(_text, table.columns[i]), strict=True)
+            captions = [tagged(own, **{role: parse(x)}) if x else own for own, x in rows]
+    return captions
 
 
 def _parse_path(cell: Any) -> str:
@@ -189,13 +217,16 @@ def _by_name(table: Table, roles: Roles) -> Positions:
         if len(choices) != 1:
             raise ask("which holds the paths is not clear", "path", choices)
         positions["path"] = choices
-    for role in ("label", "start", "end", "split", "caption"):
+    for role in ("label", "start", "end", "split", "language", "group", "caption"):
         if role not in positions and role in ("label", "caption"):
             series = [i for i in free() if re.fullmatch(rf"{role}s?\d*", names[i])]
             choices = series or called(*NAMES[role])
             if role == "caption" and not series and len(choices) > 1:
                 raise ask("several may hold the captions", role, choices)
             positions[role] = series or choices[:1]
+            if role == "caption" and not choices:
+                spoken = (i for i in free() if column_language(table.header[i]))
+                positions[role] = [i for i in spoken if _holds_text(table.columns[i], 1)]
         positions.setdefault(role, called(*NAMES[role])[:1])
 
     if not positions["start"] and "start" not in roles.named:

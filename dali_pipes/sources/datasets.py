@@ -100,16 +100,21 @@ def msrvtt(document: dict[str, Any], reading: Reading) -> Entries:
         for key in ("videos", "sentences")
     )
     entries = reading.entries(videos, path=("video_id",), start=(), end=(), caption=())
-    captions: dict[str, list[str]] = {video: [] for video in entries.paths}
-    ids, texts = sentences.get("video_id"), sentences.get("caption")
-    if len(sentences) and not (ids and texts):
-        raise DataError(f"{reading.path}: its sentences need a video_id and a caption")
-    for row, text in enumerate(parse_column(texts or (), parse_captions, sentences.where)):
-        if (video := str(ids and ids[row])) not in captions:
-            raise DataError(f"{sentences.where(row)}: {video!r} is not among the videos")
-        captions[video] += text
-    entries.captions = [tuple(captions.pop(video, ())) for video in entries.paths]
+    entries.captions = captions_by_id(entries.paths, sentences, "video_id")
     return entries
+
+
+def captions_by_id(ids: Sequence[Any], sentences: Table, key: str) -> list[tuple[str, ...]]:
+    """The captions of each of `ids`, from a table of `key` and `caption`."""
+    captions: dict[str, list[str]] = {str(own): [] for own in ids}
+    owners, texts = sentences.get(key) or [], sentences.get("caption") or []
+    if len(sentences) and not (owners and texts):
+        raise DataError(f"{sentences.origin}: its {sentences.unit}s need {key} and caption")
+    for row, found in enumerate(parse_column(texts, parse_captions, sentences.where)):
+        if (owner := str(owners[row])) not in captions:
+            raise DataError(f"{sentences.where(row)}: the {key} {owner!r} is not listed")
+        captions[owner] += found
+    return [tuple(captions[str(own)]) for own in ids]
 
 
 def is_msrvtt(document: Any) -> bool:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipes.errors import DataError
-from dali_pipes.sources import datasets
+from dali_pipes.sources import datasets, images
 from dali_pipes.sources.classes import read_classes
 from dali_pipes.sources.columns import to_entries
 from dali_pipes.sources.datasets import Reading
 from dali_pipes.sources.entries import Entries
+from dali_pipes.sources.languages import file_language, tagged
 from dali_pipes.sources.locate import are_ids, locate
 from dali_pipes.sources.roles import NAMES, Roles, fold
 from dali_pipes.sources.tables import (
@@ -21,7 +22,18 @@ from dali_pipes.sources.tables import (
 )
 from dali_pipes.sources.text import read_text
 
-LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".list", ".lst", ".json", ".jsonl", ".ndjson", ".parquet")
+LIST_SUFFIXES = (
+    ".txt",
+    ".csv",
+    ".tsv",
+    ".list",
+    ".lst",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    ".token",
+)
 _ADVICE = {
     **dict.fromkeys((".xls", ".xlsx", ".ods", ".numbers"), "save it as CSV in UTF-8"),
     **dict.fromkeys((".zip", ".rar", ".7z", ".gz", ".tgz", ".bz2", ".xz", ".zst"), "unpack it"),
@@ -40,7 +52,12 @@ def read_list(reading: Reading, subset: Path | None = None) -> Entries:
     if subset:
         raise DataError(f"split={str(subset)!r} is a file, which only MSR-VTT's JSON takes")
 
-    return _read_table(_table(content, reading.path), reading)
+    entries = images.annotated(content, reading) or _read_table(
+        _table(content, reading.path), reading
+    )
+    if entries.captions and (language := file_language(reading.path.stem)):
+        entries.captions = [tagged(captions, language) for captions in entries.captions]
+    return images.with_image_folder(entries, reading)
 
 
 def read_metadata(reading: Reading) -> Entries | None:
@@ -65,7 +82,12 @@ def _read_table(table: Table, reading: Reading) -> Entries:
             return datasets.webvid(table, reading)
         if {"id", "template"} <= names:
             return datasets.something_something(table, reading)
-    entries = to_entries(table, reading.base, roles)
+    if images.are_tokens(table):
+        entries = images.flickr_tokens(table, reading)
+    elif {"commentnumber", "comment"} <= names and not roles.order:
+        entries = images.flickr_comments(table, reading)
+    else:
+        entries = to_entries(table, reading.base, roles)
     # Lists made on Windows part their folders with backslashes.
     entries.paths = [path.replace("\\", "/").strip() or path for path in entries.paths]
     if names == {"videoid"}:
@@ -103,7 +125,7 @@ def _table(content: Any, path: Path) -> Table:
     if not isinstance(content, list):
         raise DataError(
             f"{path} is not a list of samples; expected objects with a path each, "
-            "or MSR-VTT's videos and sentences"
+            "MSR-VTT's videos and sentences, or COCO's images and annotations"
         )
     return from_records(str(path), enumerate(content, 1), "item")
 

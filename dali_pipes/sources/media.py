@@ -12,7 +12,12 @@ IMAGE_SUFFIXES = (".avif", ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".w
 MEDIA_SUFFIXES = VIDEO_SUFFIXES + IMAGE_SUFFIXES
 SUFFIXES = {"video": VIDEO_SUFFIXES, "image": IMAGE_SUFFIXES}
 
-SUFFIX_PATTERN = rf"\.(?i:{'|'.join(suffix[1:] for suffix in MEDIA_SUFFIXES)})"
+TOKEN = re.compile(r"(?:#([a-z]{2,3}))?#\d+$")
+"""How Flickr's files number a caption after its image's name: `#0`, or `#zhc#0`."""
+SUFFIX_PATTERN = (
+    rf"\.(?i:{'|'.join(suffix[1:] for suffix in MEDIA_SUFFIXES)})"
+    r"(?:(?:\.\d)?(?:#[a-z]{2,3})?#\d+)?"  # Flickr8k has a row for `….jpg.1#0`.
+)
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 

@@ -24,6 +24,7 @@ from dali_pipes.sources.entries import (
     to_catalog,
 )
 from dali_pipes.sources.folders import read_tree, walk
+from dali_pipes.sources.images import is_aligned, multi30k
 from dali_pipes.sources.lists import LIST_SUFFIXES, read_list, read_metadata
 from dali_pipes.sources.media import ADDRESS, MEDIA_SUFFIXES, SUFFIXES
 from dali_pipes.sources.options import ListOptions, Source
@@ -115,11 +116,7 @@ class _Reader:
     def read_items(self, items: list[Any]) -> Entries:
         if not items:
             raise DataError(f"{ORIGIN} is empty")
-        if all(
-            isinstance(item, str | os.PathLike)
-            and os.fspath(item).lower().endswith((".tar", *LIST_SUFFIXES))
-            for item in items
-        ):
+        if all(map(_is_list, items)):
             files = []
             for item in map(os.path.expanduser, items):
                 # As in a list, shards start from root=; lists themselves lie anywhere.
@@ -150,7 +147,8 @@ class _Reader:
         subset = None
         if self.split and self.split.lower().endswith(LIST_SUFFIXES):
             subset, self.split = Path(self.split), ALL
-        return join([read_list(reading, subset) for reading in readings], origin)
+        aligned, readings = multi30k(readings)
+        return join(aligned + [read_list(reading, subset) for reading in readings], origin)
 
     def _reading(self, path: Path, base: Path) -> Reading:
         return Reading(path, base, self.roles, self.classes, self.encoding)
@@ -212,6 +210,12 @@ class _Reader:
             splits = [split_in(os.path.dirname(name)) for name in rest]
             parts[""] = Entries(str(folder), folder, rest, rest.__getitem__, splits=splits)
         return join(list(parts.values()), str(folder))
+
+
+def _is_list(item: Any) -> bool:
+    """Whether an item of a sequence names a list or a tar, and not a sample."""
+    name = os.fspath(item).lower() if isinstance(item, str | os.PathLike) else ""
+    return name.endswith((".tar", *LIST_SUFFIXES)) or is_aligned(name)
 
 
 def _expand(source: str) -> list[str]:

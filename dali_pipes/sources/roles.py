@@ -9,7 +9,7 @@ from dali_pipes.sources.options import Columns
 _TIME_UNITS = ("", "s", "sec", "secs", "seconds", "time", "times", "timestamp")
 PATH_NAMES = (
     *("path", "filename", "filepath", "file", "video", "videopath", "videofile", "videofilename"),
-    *("videoname", "clip", "clippath", "clipname", "image", "imagepath"),
+    *("videoname", "clip", "clippath", "clipname", "image", "imagepath", "imagename"),
 )
 ID_NAMES = ("videoid", "youtubeid", "clipid", "imageid", "id")
 NAMES = {
@@ -25,6 +25,9 @@ NAMES = {
     "start": (*(f"start{unit}" for unit in _TIME_UNITS), "timestart", "begin"),
     "end": (*(f"end{unit}" for unit in _TIME_UNITS), "timeend", "stop"),
     "split": ("split", "subset"),
+    "language": ("language", "lang", "locale"),
+    "group": ("translationid", "translationgroup"),
+    "target": (),
 }
 """Each role's usual column names as `fold` writes them, the most telling first."""
 

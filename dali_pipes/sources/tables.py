@@ -1,6 +1,8 @@
 """Files and records as tables of cells. Nothing here knows a data set."""
 
+import gzip
 import json
+import zlib
 from array import array
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -108,16 +110,18 @@ def from_records(origin: str, records: Iterable[tuple[int, Any]], unit: str) -> 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Open a list, and name it in whatever goes wrong while it is read."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with open(path, encoding=encoding or "utf-8-sig") as file:
+        with opener(path, "rt", encoding=encoding or "utf-8-sig") as file:
             yield file
     except UnicodeError as error:
         raise DataError(
             f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or pass its "
             "encoding, such as encoding='utf-16' or encoding='cp1252'"
         ) from error
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot read {path}: {cause}") from error
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:

@@ -16,13 +16,14 @@ from dali_pipes.atomic import replacing
 from dali_pipes.errors import DataError
 from dali_pipes.sources.cells import parse_captions, parse_column, parse_labels
 from dali_pipes.sources.entries import Entries
+from dali_pipes.sources.languages import language_code, tagged
 from dali_pipes.sources.roles import Roles
 
-LISTING_VERSION = 1
+LISTING_VERSION = 2
 MAX_SIDECAR_BYTES = 16 << 20
 
 Listing = list[list[Any]]
-"""For each sample: its member's name, offset and size, its label and its caption, as written."""
+"""For each sample: its member's name, offset and size, and its label, caption and language."""
 
 
 def read_tars(
@@ -30,7 +31,11 @@ def read_tars(
 ) -> Entries:
     """One row for each member that ends in one of `suffixes`, in the order of the shards."""
     fields: dict[str, list[str]]
-    fields = {role: list(roles.named[role]) for role in ("label", "caption") if role in roles.named}
+    fields = {
+        role: list(roles.named[role])
+        for role in ("label", "caption", "language")
+        if role in roles.named
+    }
     # Threads overlap the waits of a network file system.
     pool = ThreadPoolExecutor(8)
     try:
@@ -41,10 +46,12 @@ def read_tars(
     members: list[Any] = []
     labels: list[Any] = []
     captions: list[Any] = []
+    languages: list[str | None] = []
     for listing in listings:
         members += (tuple(row[:3]) for row in listing)
         labels += (row[3] for row in listing)
         captions += (row[4] for row in listing)
+        languages += (row[5] for row in listing)
         listing.clear()  # Otherwise every sample is held twice.
 
     def where(row: int) -> str:
@@ -52,7 +59,7 @@ def read_tars(
 
     origin = str(base / paths[0]) + (" and the other shards" if len(paths) > 1 else "")
     labels = parse_column(labels, parse_labels, where)
-    captions = parse_column(captions, parse_captions, where)
+    captions = list(map(tagged, parse_column(captions, parse_captions, where), languages))
     for role, values in (("label", labels), ("caption", captions)):
         if fields.get(role) and not any(values):
             raise DataError(
@@ -148,7 +155,7 @@ def _split_suffix(name: str) -> tuple[str, str]:
 
 
 def _describe(texts: list[str | None], fields: dict[str, list[str]]) -> list[Any]:
-    """A sample's label and caption, from the text of its `.cls`, `.txt` and `.json`."""
+    """A sample's label, caption and language, from the text of its `.cls`, `.txt` and `.json`."""
     label, caption, document = (text and text.strip() for text in texts)
     record = json.loads(document) if document else {}
     if not isinstance(record, dict):
@@ -156,6 +163,8 @@ def _describe(texts: list[str | None], fields: dict[str, list[str]]) -> list[Any
     found = {
         "label": label or record.get("label", record.get("labels")),
         "caption": record.get("captions") or caption or record.get("caption"),
+        "language": [record.get(name) for name in ("language", "lang", "LANGUAGE")],
     }
     found |= {role: [record.get(name) for name in names] for role, names in fields.items()}
-    return [found["label"], found["caption"]]
+    language = next((name for name in found["language"] if isinstance(name, str)), "")
+    return [found["label"], found["caption"], language_code(language)]
