@@ -43,6 +43,7 @@ THINNED = [
     "cut_both_ends.mp4",
     "size_262x198.mp4",
     "size_262x198.avi",
+    "size_262x198_cqm.mkv",
     "one_frame.mp4",
     "hevc_closed_gop.mp4",
     "hevc_open_gop.mp4",

@@ -90,7 +90,7 @@ def _scaling(source: Form, target: Form, size: Format, flags: str) -> list[tuple
         if form.matrix != "rgb":
             levels = "pc" if form.full_range else "tv"
             options += f":{side}_color_matrix={form.matrix}:{side}_range={levels}"
-        # Or the scaler would read the frames' own codes: it refuses some, and maps tones for others.
+        # Or the scaler reads the frames' own codes: it refuses some, and maps tones for others.
         options += f":{side}_transfer=bt709:{side}_primaries=bt709"
     return [("scale", options), ("format", target.pixel_format)]
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -14,16 +15,17 @@ from dali_pipes.decode import packets
 from dali_pipes.decode.convert import conform
 from dali_pipes.decode.pictures import Pictures, pictures_of
 from dali_pipes.errors import BrokenFile
-from dali_pipes.index.entry import LEAD_IN, LEADING, Entry, Stream
+from dali_pipes.index.entry import LEAD_IN, LEADING, OPEN, Entry, Stream
 from dali_pipes.media import MAX_SIDE, MediaFile, complaints
 
-# What FFmpeg logs as an error of streams whose pictures are whole. It concerns metadata, or the
-# removal of references that were never decoded.
-_HARMLESS = re.compile(
-    r"SEI|mmco|number of reference frames|illegal short term|APP fields|low_delay flag|EXIF"
-    r"|Marker bit missing|VUI|Reducing left cropping|log2_max_mv_length|Invalid timing",
-    re.IGNORECASE,
+# What FFmpeg logs as an error of streams whose pictures are whole.
+_METADATA = (
+    r"\bSEI\b|\bVUI\b|EXIF|APP fields|number of reference frames|low_delay flag|Marker bit missing"
+    r"|log2_max_mv_length|Invalid timing"
 )
+_HARMLESS = re.compile(_METADATA)
+# From an open keyframe, H.264 is told to drop references that it never had. Elsewhere it is damage.
+_HARMLESS_IF_OPEN = re.compile(f"{_METADATA}|mmco|illegal short term")
 
 OnDamage = Callable[[int, str], object]
 """Takes the number of the packet at fault, and what FFmpeg said."""
@@ -38,8 +40,20 @@ def configure(decoder: av.VideoCodecContext) -> av.VideoCodecContext:
     return decoder
 
 
+@cache
+def _keep_freed_frames() -> None:
+    """Have glibc reuse one video's frame buffers for the next, which spares their page faults.
+
+    It returns freed memory to the system unless the program has freed a larger block before, and
+    then keeps up to twice that much for each thread. 32 MiB is the most that it learns from.
+    Reusing decoders would keep the buffers too, but their state would leak from file to file.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def new_decoder(stream: Stream) -> av.VideoCodecContext:
     """Make a decoder from the index alone. Opening the container would probe it, which decodes."""
+    _keep_freed_frames()
     decoder: Any = av.CodecContext.create(stream.codec, "r")
     decoder.width = stream.format.width + sum(stream.crop[:2])
     decoder.height = stream.format.height + sum(stream.crop[2:])
@@ -65,10 +79,14 @@ def feed(decoder: av.VideoCodecContext, packet: av.Packet | None) -> list[av.Vid
 
 
 def play(
-    decoder: av.VideoCodecContext, source: Iterable[av.Packet], on_damage: OnDamage
+    decoder: av.VideoCodecContext,
+    source: Iterable[av.Packet],
+    on_damage: OnDamage,
+    *,
+    open_keys: bool,
 ) -> Iterator[av.VideoFrame]:
     """Decode numbered packets to their end, and report every sign of damage."""
-    number = 0
+    number, harmless = 0, _HARMLESS_IF_OPEN if open_keys else _HARMLESS
     with complaints() as messages:
         for packet in chain(source, [None]):
             messages.clear()
@@ -81,7 +99,7 @@ def play(
                     raise
                 failure = error.strerror or "the decoder failed"
             for level, _, text in messages:
-                if level <= av.logging.ERROR and not _HARMLESS.search(text):
+                if level <= av.logging.ERROR and not harmless.search(text):
                     on_damage(number, text.strip())
             if failure:
                 on_damage(number, failure)
@@ -115,7 +133,7 @@ def play_run(
             source = packets.demux(container, video, entry, run)
         if rough and decoder.name == "h264":  # HEVC's own checksums would fail
             decoder.options["skip_loop_filter"] = "all"
-        yield from play(decoder, source, unless_expected)
+        yield from play(decoder, source, unless_expected, open_keys=(flags[run] & OPEN).any())
 
 
 def _refuse(packet: int, text: str) -> None:

@@ -18,7 +18,7 @@ Run = NDArray[np.int64]
 _GAP_BYTES = 1 << 16  # reading this much in vain is cheaper than another call
 _READ_BYTES = 1 << 22
 _SEEK_SLACK = 1 << 17  # a demuxer's parser may need what comes just before a packet
-_PADDING = bytes(64)  # FFmpeg reads past a packet's end, and needs zeros there
+_PADDING = bytes(64)
 
 
 class StaleEntry(Exception):
@@ -56,6 +56,11 @@ def select(entry: Entry, frames: NDArray[np.int64], *, joinable: bool = False) -
     return runs
 
 
+def padded(data: bytes | memoryview) -> av.Packet:
+    """A packet that FFmpeg may read past the end of, as it does. It needs zeros there."""
+    return av.Packet(memoryview(b"".join((data, _PADDING)))[: len(data)])
+
+
 def read(file: MediaFile, entry: Entry, run: Run) -> Iterator[av.Packet]:
     """Read packets by their offsets. Each has its number as `pts`."""
     rows = entry.packets[run]
@@ -72,7 +77,7 @@ def read(file: MediaFile, entry: Entry, run: Run) -> Iterator[av.Packet]:
             data = block[offset - base : end - base]
             if zlib.crc32(data) != crc:
                 raise StaleEntry("its bytes are not those that were indexed")
-            packet: av.Packet = av.Packet(memoryview(b"".join((data, _PADDING)))[: len(data)])
+            packet = padded(data)
             packet.pts = number
             yield packet
 

@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_pipes.decode import packets
-from dali_pipes.index.entry import Entry
+from dali_pipes.index.bits import START_CODE
+from dali_pipes.index.entry import Entry, Stream
+from dali_pipes.index.sps import sequence_of
 from dali_pipes.media import MediaFile
 
 _RATE = 25
@@ -30,12 +32,20 @@ def thin_mp4(
     numbers = entry.packets["frame"][run]
     places = np.argsort(np.argsort(numbers))
     delay = int((np.arange(len(run)) - places).max())
+    extradata = bytes.fromhex(entry.stream.extradata)
+    size, edit = (entry.stream.format.width, entry.stream.format.height), (b"", b"")
+    if entry.stream.codec == "h264" and any(side % 16 for side in size):
+        # DALI 2.4 looks NVDEC sessions up by coded size but stores them by cropped size, so a
+        # cropped stream never finds its own and may find another's. The kernel crops instead.
+        size = (-(-size[0] // 16) * 16, -(-size[1] // 16) * 16)
+        extradata, edit = _uncropped(extradata)
+
     buffer = io.BytesIO()
     with av.open(buffer, "w", "mp4") as container:
-        video, uncrop = _add_stream(container, entry)
+        video = _add_stream(container, entry.stream, size, extradata)
         for turn, packet in enumerate(packets.read(file, entry, run)):
-            if uncrop:  # every packet, since the filter also turns length prefixes into start codes
-                (packet,) = uncrop.filter(packet)
+            if edit[0] and edit[0] in (data := bytes(packet)):
+                packet = packets.padded(data.replace(*edit))
             packet.stream, packet.time_base, packet.duration = video, Fraction(1, _RATE), 1
             packet.pts, packet.dts, packet.is_keyframe = places[turn], turn - delay, is_key[turn]
             container.mux_one(packet)
@@ -50,21 +60,23 @@ def _template(codec: str) -> tuple[Any, Any]:
     return container, container.add_stream(_ENCODERS[codec], _RATE)
 
 
-def _add_stream(container: Any, entry: Entry) -> tuple[Any, Any]:
-    stream, found = entry.stream, entry.stream.format
+def _add_stream(container: Any, stream: Stream, size: tuple[int, int], extradata: bytes) -> Any:
     video = container.add_stream_from_template(_template(stream.codec)[1])
     video.time_base = Fraction(1, _RATE)
-    context = video.codec_context
-    context.width, context.height, context.pix_fmt = found.width, found.height, found.pixel_format
+    context, found = video.codec_context, stream.format
+    (context.width, context.height), context.pix_fmt = size, found.pixel_format
     context.colorspace, context.color_range = found.colorspace, found.color_range
-    context.extradata = bytes.fromhex(stream.extradata) or None
-    if stream.codec != "h264" or not (found.width % 16 or found.height % 16):
-        return video, None
-    # DALI 2.4 looks NVDEC sessions up by coded size but stores them by cropped size, so a cropped
-    # stream never finds its own and may find another's. The kernel crops instead.
-    context.width, context.height = -(-found.width // 16) * 16, -(-found.height // 16) * 16
-    scratch: Any = av.open(io.BytesIO(), "w", "mp4")
-    source = scratch.add_stream_from_template(video)
-    return video, av.BitStreamFilterContext(
-        "h264_metadata=crop_right=0:crop_bottom=0", source, video
-    )
+    context.extradata = extradata or None
+    return video
+
+
+def _uncropped(extradata: bytes) -> tuple[bytes, tuple[bytes, bytes]]:
+    """H.264's new extradata, and what to replace with what in packets that repeat it."""
+    _, old, new = sequence_of(extradata)
+    if extradata[0] != 1:  # units follow start codes, not lengths
+        return extradata.replace(old, new), (START_CODE + old, START_CODE + new)
+
+    def edit(length_bytes: int) -> tuple[bytes, bytes]:
+        return len(old).to_bytes(length_bytes) + old, len(new).to_bytes(length_bytes) + new
+
+    return extradata.replace(*edit(2)), edit((extradata[4] & 3) + 1)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dali_pipes.errors import BrokenFile
+from dali_pipes.index.bits import START_CODE, Bits
+from dali_pipes.index.sps import FIELDS, sequence_of
 
-START_CODE = b"\0\0\1"
 MPEG4_PICTURE = START_CODE + b"\xb6"
 PARSED = ("h264", "hevc", "vp9", "libdav1d", "av1")
 """The codecs whose keyframes are told from their headers."""
@@ -53,21 +54,6 @@ def reader_for(codec: str, extradata: bytes, intra_only: bool) -> Reader:
     return lambda data, flagged: Facts(unproved=True, needs_decoding=True)
 
 
-class _Bits:
-    """Reads the first few fields of a header."""
-
-    def __init__(self, data: bytes, length: int = 16) -> None:
-        self._value, self._left = int.from_bytes(data[:length].ljust(length, b"\0")), 8 * length
-
-    def take(self, count: int) -> int:
-        self._left = max(self._left - count, 0)
-        return self._value >> self._left & (1 << count) - 1
-
-    def golomb(self) -> int:
-        zeros = self._left - (self._value & (1 << self._left) - 1).bit_length()
-        return self.take(2 * zeros + 1) - 1
-
-
 class _NalReader:
     """H.264 and HEVC."""
 
@@ -78,7 +64,7 @@ class _NalReader:
         self._length_bytes = (extradata[at] & 3) + 1 if prefixed else 0
         self._parameter_kinds = {32, 33, 34} if self._hevc else {7, 8}
         self._replaced: set[int] = set()
-        self._oddity = "" if self._hevc else _oddity(extradata, prefixed)
+        self._oddity = "" if self._hevc else sequence_of(extradata).oddity
 
     def _units(self, data: bytes) -> Iterator[bytes]:
         if not self._length_bytes:
@@ -120,7 +106,7 @@ class _NalReader:
         facts = _read_hevc(slices[0]) if self._hevc else _read_h264(slices, recovery)
         if self._oddity:
             facts = facts._replace(irregular=self._oddity)
-        if self._oddity == _FIELDS:  # a packet may hold half a picture
+        if self._oddity == FIELDS:  # a packet may hold half a picture
             facts = facts._replace(needs_decoding=True, disposable_layer=-1)
         if ended:  # the next keyframe's leading pictures are never shown
             facts = facts._replace(needs_decoding=True)
@@ -129,40 +115,6 @@ class _NalReader:
         if not carried >= self._replaced:  # starting here would use outdated parameters
             facts = facts._replace(key=False, unproved=False)
         return facts
-
-
-_FIELDS = "it may be coded as fields"
-
-
-def _oddity(extradata: bytes, prefixed: bool) -> str:
-    """What H.264's sequence parameters hold that only FFmpeg is trusted with."""
-    units = [extradata[8:]] if prefixed else extradata.split(START_CODE)
-    unit = next((each for each in units if each and each[0] & 31 == 7), None)
-    if unit is None:
-        return "its parameters change"
-    bits = _Bits(unit[1:].replace(b"\0\0\3", b"\0\0"), 1024)
-    profile, _, _ = bits.take(8), bits.take(16), bits.golomb()
-    if profile not in (66, 77, 88):
-        full_chroma = bits.golomb() == 3
-        bits.take(full_chroma), bits.golomb(), bits.golomb(), bits.take(1)
-        for place in range((12 if full_chroma else 8) * bits.take(1)):  # scaling lists
-            scale = 8
-            for _ in range((16 if place < 6 else 64) * bits.take(1)):
-                code = bits.golomb()
-                if not (scale := (scale + (code + 1) // 2 * (1 if code % 2 else -1)) % 256):
-                    break
-    bits.golomb()
-    counting = bits.golomb()
-    if counting == 1:
-        bits.take(1), bits.golomb(), bits.golomb()
-    for _ in range(min(bits.golomb(), 255) if counting == 1 else counting == 0):
-        bits.golomb()
-    bits.golomb(), bits.take(1), bits.golomb(), bits.golomb()  # references, gaps and size
-    if not bits.take(1):
-        return _FIELDS
-    bits.take(1)
-    left, right, top, bottom = [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
-    return "it is cropped by more than padding" if left or top or max(right, bottom) > 7 else ""
 
 
 def _recovers_at_once(sei: bytes) -> bool:
@@ -176,7 +128,7 @@ def _recovers_at_once(sei: bytes) -> bool:
 
 
 def _read_h264(slices: list[bytes], recovery: bool) -> Facts:
-    bits = _Bits(slices[0][1:17])
+    bits = Bits(slices[0][1:17])
     bits.golomb()
     slice_type = bits.golomb() % 5
     key = slices[0][0] & 31 == 5
@@ -207,7 +159,7 @@ class _Vp9Reader:
         self._format: int | None = None
 
     def __call__(self, data: bytes, flagged: bool) -> Facts:
-        bits = _Bits(data)
+        bits = Bits(data)
         bits.take(2)
         profile = bits.take(2)
         bits.take(profile == 3)

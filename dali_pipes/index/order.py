@@ -64,14 +64,16 @@ def order_from_timestamps(demuxed: Demuxed) -> Order | None:
 
 
 def order_from_decoding(file: MediaFile, demuxed: Demuxed) -> Order:
-    """Decode from start to end. Raise `BrokenFile` at damage, unless it is a ragged start or end."""
+    """Decode from start to end. Raise `BrokenFile` at damage, but allow ragged ends."""
     stream, facts, count = demuxed.stream, demuxed.facts, len(demuxed.facts)
     checksums, types = np.zeros(count, np.uint32), np.zeros(count, np.int8)
     intra, played = np.zeros(count, bool), []
     troubles: dict[int, str] = {}
+    open_keys = not facts[0].key or any(each.carries_on for each in facts)
     with file.demuxer() as (container, video):
         decoder = ffmpeg.configure(video.codec_context)
-        for frame in ffmpeg.play(decoder, numbered(container, video), troubles.setdefault):
+        source = numbered(container, video)
+        for frame in ffmpeg.play(decoder, source, troubles.setdefault, open_keys=open_keys):
             packet = frame.pts
             if packet is None or not 0 <= packet < count:
                 raise BrokenFile("its frames cannot be matched with its packets")
@@ -83,7 +85,7 @@ def order_from_decoding(file: MediaFile, demuxed: Demuxed) -> Order:
 
     order = np.array(played, np.int64)
     first_key = int(intra.argmax())
-    # H.264's decoder holds back pictures whose references precede the file. Others show grey smears.
+    # Pictures whose references precede the file are grey smears. Only H.264 holds them back.
     if stream.codec != "h264" and np.isin(types[:first_key], (_TYPES.P, _TYPES.B)).any():
         order = order[played.index(first_key) :]
     if demuxed.container in BROADCAST and count - 1 in troubles:

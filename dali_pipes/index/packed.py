@@ -11,7 +11,8 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_pipes.index.bitstream import MPEG4_PICTURE, START_CODE
+from dali_pipes.index.bits import START_CODE
+from dali_pipes.index.bitstream import MPEG4_PICTURE
 from dali_pipes.index.entry import PACKET
 
 _SIGNATURE = re.compile(START_CODE + rb"\xb2DivX\d+(?:Build|b)\d+(p?)")

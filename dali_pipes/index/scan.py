@@ -48,6 +48,7 @@ def _entry(demuxed: Demuxed, order: Order, access: Access) -> Entry:
     own_key = keys[np.searchsorted(keys, numbers, "right") - 1]
     leading = (frames != NO_PICTURE) & (frames < frames[own_key]) & (own_key > 0)
     carries_on = np.array([each.carries_on for each in demuxed.facts])
+    carries_on[0] |= not demuxed.facts[0].key
     packets["frame"], packets["flags"] = frames, order.flags | leading * LEADING | carries_on * OPEN
 
     shown = np.flatnonzero((frames >= 0) & ~demuxed.hidden)

@@ -1,4 +1,4 @@
-"""Every awkward file. Unless it says otherwise, one has 96 frames of untagged BT.601 at 25 a second."""
+"""Every awkward file. By default one has 96 frames of untagged BT.601 at 25 a second."""
 
 from fractions import Fraction
 
@@ -243,6 +243,7 @@ INTACT: dict[str, Case] = {
                                        with_clean_aperture(192, 256, -16, 16)),
     "size_262x198.mp4": encoded(H264, size=(198, 262)),
     "size_262x198.avi": encoded(H264, size=(198, 262), **SHORT),
+    "size_262x198_cqm.mkv": encoded(h264("repeat-headers=1:cqm=jvt"), size=(198, 262), **SHORT),
     "size_262x198.webm": encoded(VP9, size=(198, 262), **SHORT, **NO_B),
     "size_262x198_hevc.mp4": encoded(hevc("open-gop=0"), size=(198, 262), **SHORT),
     "size_263x199.webm": encoded(VP9, size=(199, 263), **SHORT, **NO_B),

@@ -9,7 +9,7 @@ import argparse
 import multiprocessing
 import re
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from dali_pipes.index.deep import deep_scan
 from dali_pipes.index.scan import scan
 from dali_pipes.media import Location, MediaFile, complaints
 from tests import awkward
-from tests.awkward.reference import digest, played, requests
+from tests.awkward.reference import digest, indexed, played, requests
 
 SOURCES = [
     "h264_moov_first.mp4",
@@ -43,17 +43,20 @@ SOURCES = [
     "mjpeg.avi",
     "wmv2.wmv",
 ]
+KINDS = ("truncated", "one byte", "ten bytes", "header", "picture header", "lost sector")
 PATIENCE_SECONDS = 30
 FAULTS = ("crash", "hang", "exception", "delivered against a signal")
 
 
-def damaged(data: bytes, random: np.random.Generator) -> tuple[str, bytes]:
-    kind = str(random.choice(["truncated", "one byte", "ten bytes", "header", "lost sector"]))
+def damaged(source: Path, random: np.random.Generator, kinds=KINDS) -> tuple[str, bytes]:
+    kind, data = str(random.choice(kinds)), source.read_bytes()
     changed, at = np.frombuffer(data, np.uint8).copy(), int(random.integers(len(data)))
     if kind == "truncated":
         return kind, data[:at]
     if kind == "lost sector":
         changed[at : at + 512] = 0
+    elif kind == "picture header":
+        changed[random.choice(packet_starts(source)) + random.integers(4, 12)] ^= 1 << at % 8
     else:
         reach = min(len(data), 1500) if kind == "header" else len(data)
         places = random.integers(reach, size=10 if kind == "ten bytes" else 1)
@@ -64,6 +67,11 @@ def damaged(data: bytes, random: np.random.Generator) -> tuple[str, bytes]:
 @cache
 def true_pictures(path: Path) -> set:
     return set(played(str(path)))
+
+
+@cache
+def packet_starts(path: Path) -> np.ndarray:
+    return indexed(path).packets["offset"][:-1]
 
 
 def signals(path: Path) -> set[str]:
@@ -107,9 +115,9 @@ def outcome(path: Path, truth: set, seed: int) -> str:
     return "damage avoided" if refused or len(entry.damaged) else "right"
 
 
-def run_case(source: Path, seed: int, folder: Path) -> tuple[str, str, set[str]]:
+def run_case(source: Path, seed: int, folder: Path, kinds=KINDS) -> tuple[str, str, set[str]]:
     """The kind of damage, the outcome and, if wrong pixels came unnoticed, FFmpeg's signals."""
-    kind, data = damaged(source.read_bytes(), np.random.default_rng(seed))
+    kind, data = damaged(source, np.random.default_rng(seed), kinds)
     path = folder / f"case{source.suffix}"
     path.write_bytes(data)
     try:
@@ -127,7 +135,7 @@ def _serve(connection) -> None:
         connection.send(run_case(*connection.recv()))
 
 
-def run(seeds, sources: list[Path]):
+def run(seeds, sources: list[Path], kinds=KINDS):
     """Yield each seed with its source and the result of `run_case`."""
     context, child = multiprocessing.get_context("spawn"), None
     with tempfile.TemporaryDirectory() as folder:
@@ -139,7 +147,7 @@ def run(seeds, sources: list[Path]):
                     child.start()
                     theirs.close()
                 source = sources[seed // 2 % len(sources)]
-                ours.send((source, seed, Path(folder)))
+                ours.send((source, seed, Path(folder), kinds))
                 try:
                     result = ours.recv() if ours.poll(PATIENCE_SECONDS) else ("", "hang", set())
                 except (EOFError, ConnectionError):
@@ -158,15 +166,17 @@ def main() -> int:
     parser.add_argument("videos", nargs="*", type=Path, help="by default, generated ones")
     parser.add_argument("--cases", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.cases)
     sources = arguments.videos or [awkward.path_of(name) for name in SOURCES]
-    counts = Counter()
-    for seed, source, kind, result, heard in run(seeds, sources):
-        counts[result] += 1
-        if result in FAULTS or heard or result.startswith("wrong,"):
+    counts = defaultdict(Counter)
+    for seed, source, kind, result, heard in run(seeds, sources, arguments.kinds):
+        counts[result][kind] += 1
+        if result in FAULTS or heard:
             print(f"seed {seed}, {source.name}, {kind}: {result}", *sorted(heard), sep="; ")
-    print(*(f"{count} {result}" for result, count in counts.most_common()), sep="\n")
+    for result, kinds in sorted(counts.items()):
+        print(f"{kinds.total():4} {result}:", ", ".join(f"{n} {k}" for k, n in kinds.most_common()))
     return int(any(counts[each] for each in FAULTS))
 
 
