@@ -2,7 +2,8 @@
 
     python -m dali_pipes.benchmarks.views_ablation --out runs/ablation
 
-Every arm has the same videos, encoder, steps and settings, and the loader's default augmentation.
+Every arm has the same videos, encoder and steps, the loader's default augmentation, and its own
+tuned learning rate.
 The same command resumes, so the work can be done a run at a time with --runs 1.
 """
 
@@ -24,6 +25,7 @@ ARMS = {
 def main(
     out: Annotated[Path, typer.Option(help="Keeps the videos and runs.")] = Path("runs/ablation"),
     seeds: Annotated[int, typer.Option(min=1)] = 3,
+    speed: Annotated[float, typer.Option(min=0, help="Of the shapes, in pixels a frame.")] = 1,
     runs: Annotated[int | None, typer.Option(min=0, help="Stop after this many new runs.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of settings to change.")] = None,
 ) -> None:
@@ -32,11 +34,11 @@ def main(
     from dali_pipes.trainers.loop import fit
     from dali_pipes.trainers.run import Run
     from dali_pipes.trainers.settings import read_settings
-    from dali_pipes.trainers.video.demo import SETTINGS, Probed, write_splits
-    from dali_pipes.trainers.video.settings import VideoSettings
+    from dali_pipes.trainers.video.demo import Probed, demo_settings, write_splits
 
-    write_splits(out / "videos")
-    shared = SETTINGS | {"threads": 1} | (read_settings(config)[1] if config else {})
+    out /= f"speed-{speed:g}"
+    write_splits(out / "videos", speed)
+    shared = {"threads": 1} | (read_settings(config)[1] if config else {})
     scores: dict[str, dict[int, float]] = {name: {} for name in ("Untrained", *ARMS.values())}
     new_runs = 0
     for seed, (views, name) in itertools.product(range(seeds), ARMS.items()):
@@ -45,8 +47,8 @@ def main(
             if new_runs == runs:
                 continue
             new_runs += 1
-        own = {"data": out / "videos" / "train", "views": views, "seed": seed}
-        fit(Probed, VideoSettings.parse(shared | own), run.folder)
+        settings = demo_settings(out / "videos", shared | {"views": views, "seed": seed})
+        fit(Probed, settings, run.folder)
         records = read_metrics(run)
         scores["Untrained"][seed] = records[0]["untrained_probe"]
         scores[name][seed] = records[-1]["probe"]

@@ -149,7 +149,8 @@ def test_patience_ends_a_run():
 
 
 @pytest.mark.parametrize(
-    ("step", "number"), [(1, signal.SIGTERM), (6, signal.SIGTERM), (23, signal.SIGINT)]
+    ("step", "number"),
+    [(1, signal.SIGTERM), (6, signal.SIGTERM), (23, signal.SIGINT), (24, signal.SIGTERM)],
 )
 def test_a_signal_saves_and_the_same_call_resumes(unbroken, tmp_path, step, number):
     rarely, handler = settings(checkpoint_seconds=1e6), signal.getsignal(number)

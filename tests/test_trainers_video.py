@@ -269,12 +269,13 @@ def test_encoders_keep_torchvisions_names(name, width):
 
 def test_starting_weights_and_wrong_encoders(run):
     saved = torch.load(run / "encoder.pt")
-    torch.testing.assert_close(build_encoder("tiny", run / "encoder.pt").state_dict(), saved)
+    for name in ("encoder.pt", "checkpoint.pt"):
+        torch.testing.assert_close(build_encoder("tiny", run / name).state_dict(), saved)
     for arguments, message in [
         (["resnet"], "r3d_18, r2plus1d_18, s3d, tiny or module:function, got 'resnet'"),
         (["json:nothing"], "cannot load the encoder"),
         (["builtins:dict"], "must return a torch.nn.Module, got dict"),
-        (["tiny", run / "checkpoint.pt"], "does not fit tiny"),
+        (["r3d_18", run / "encoder.pt"], "does not fit r3d_18: stem.0.weight"),
     ]:
         with pytest.raises(ValueError, match=message):
             build_encoder(*arguments)

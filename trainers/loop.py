@@ -157,6 +157,8 @@ class _Loop:
                 f"{self.method.best_metric} {self.at.best_value:.4g}"
             )
         on_first_rank(self._export)
+        if stop := self._agree()[1]:
+            raise SystemExit(128 + stop)
 
     def _finished(self) -> bool:
         at, patience = self.at, self.method.patience
@@ -277,8 +279,6 @@ class _Loop:
         return bool(due or stop), int(stop)
 
     def _save(self, loader_state: dict[str, Any], stop: int) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.method.parameters()):
-            self._diverge("a weight is not finite")
         on_first_rank(lambda: self._write(loader_state))
         self.saved_at = time.monotonic()
         if stop and not self._finished():
@@ -288,6 +288,9 @@ class _Loop:
     def _write(self, loader_state: dict[str, Any]) -> None:
         if self.run is None or self.log is None:
             return
+        statistics = [b for name, b in self.method.named_buffers() if name.endswith("running_var")]
+        if not all(values.isfinite().all() for values in (*self.method.parameters(), *statistics)):
+            self._diverge("a weight is not finite")
         self.at.log_size = self.log.size
         state = {
             "position": asdict(self.at),

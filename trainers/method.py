@@ -31,7 +31,8 @@ class Method(nn.Module):
     model: nn.Module
     """What `encode` calls. It may hold several networks, and return tuples or dicts of tensors."""
     best_metric: str | None = None
-    """The key of `validate` whose highest value picks the run's weights. None: the last epoch's."""
+    """The key of `validate` whose highest value picks the run's weights. None: the last epoch's.
+    An epoch whose figures lack the key cannot be picked."""
     patience: int | None = None
     """Stop after this many epochs without a better `best_metric`."""
     rate_factors: Mapping[str, float] = {}

@@ -53,9 +53,12 @@ class MotionVideo:
 
 
 def write_motion_videos(
-    folder: Path, count: int, *, seed: int = 0, size: int = 32, frames: int = 24
+    folder: Path, count: int, *, seed: int = 0, size: int = 32, frames: int = 24, speed: float = 2
 ) -> list[MotionVideo]:
-    """Write `count` H.264 videos of `size`×`size` pixels into balanced class folders."""
+    """Write `count` H.264 videos of `size`×`size` pixels into balanced class folders.
+
+    `speed` is how far shapes move in a frame, give or take a tenth, in 32nds of the width.
+    """
     from dali_pipes.synthetic import write_video
 
     videos = []
@@ -70,13 +73,13 @@ def write_motion_videos(
             shape=str(rng.choice(list(SHAPES))),
         )
         video.path.parent.mkdir(parents=True, exist_ok=True)
-        write_video(video.path, draw_frames(video, rng, size, frames))
+        write_video(video.path, draw_frames(video, rng, size, frames, speed))
         videos.append(video)
     return videos
 
 
 def draw_frames(
-    video: MotionVideo, rng: np.random.Generator, size: int, frames: int
+    video: MotionVideo, rng: np.random.Generator, size: int, frames: int, speed: float
 ) -> Iterator[NDArray[np.uint8]]:
     """(size, size, 3) RGB frames. Shapes that leave one edge come back at the other."""
     background = _texture(rng, size, cells=6) * 150
@@ -91,7 +94,7 @@ def draw_frames(
     layer = np.dstack([cover[..., None] * shading * COLOURS[video.colour], cover])
 
     angle = np.radians(DIRECTIONS[video.direction][0])
-    velocity = rng.uniform(0.9, 1.1) * size / 32 * np.array([-np.sin(angle), np.cos(angle)])
+    velocity = rng.uniform(0.9, 1.1) * speed * size / 32 * np.array([-np.sin(angle), np.cos(angle)])
     start = rng.uniform(0, size, 2)
     for frame in range(frames):
         moved = layer

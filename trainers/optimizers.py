@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -47,7 +48,7 @@ def build_optimizer(
     decay = usual_decay if weight_decay is None else weight_decay
     if scale:
         rate *= (batch_size / REFERENCE_BATCH) ** exponent
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": members, "lr": rate * factor, "weight_decay": decay if decays else 0.0}
         for (factor, decays), members in _group(model.named_parameters(), rate_factors or {})
     ]

@@ -12,7 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from dali_pipes.errors import DataError
 
 FOLDS = 5
-Floats, Integers = NDArray[np.floating], NDArray[np.integer]
+Floats = NDArray[np.floating]
+Integers = NDArray[np.integer]
 
 
 class Labelled(NamedTuple):
@@ -33,7 +34,7 @@ def top_k(scores: Floats, labels: Integers) -> dict[str, float]:
     return {f"top{k}": 100 * float(hits[:, :k].any(1).mean()) for k in (1, 5)}
 
 
-def linear_probe(train: Labelled, test: Labelled, c: float = 1.0) -> dict[str, float]:
+def linear_probe(train: Labelled, test: Labelled, *, c: float = 1.0) -> dict[str, float]:
     """Top-1 and top-5 of a logistic regression on standardised features.
 
     Test samples that are also in `train` are scored in folds, each by a probe fitted without them.

@@ -49,7 +49,7 @@ class RowLoader:
         for column in columns.values():
             # Features recomputed on another device differ in their last bits; ids do not.
             if not column.is_floating_point():
-                checksum = zlib.crc32(column.cpu().contiguous().numpy(), checksum)
+                checksum = zlib.crc32(column.cpu().numpy().tobytes(), checksum)
         self._identity = {
             "version": VERSION,
             "shapes": {name: list(column.shape) for name, column in columns.items()},

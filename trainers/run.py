@@ -1,33 +1,17 @@
 """The folder of one run: its settings, checkpoint and exported weights."""
 
-import os
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
+from dali_pipes.atomic import replacing
 from dali_pipes.errors import DataError
 from dali_pipes.trainers.settings import TrainSettings, read_settings
 
 VERSION = 1
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once all of it is on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_tensors(path: Path) -> Any:
@@ -70,7 +54,7 @@ class Run:
             self._check_same(checkpoint, settings)
         else:
             self._check_unused()
-        for path in self.folder.glob(".checkpoint.pt.*.partial"):
+        for path in self.folder.glob("." + "?" * 32 + ".partial"):  # left by a killed write
             path.unlink()
         # Without a checkpoint nothing was learnt, so a failed start may be retried with changes.
         with replacing(self.settings_file) as file:

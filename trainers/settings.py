@@ -1,6 +1,7 @@
 """Settings, from flags or a TOML file. This module must stay quick to import: no torch."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +21,9 @@ from dali_pipes.errors import DataError
 
 VERSION = 1
 
-# Absolute, so that a run is the same run from any working folder.
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+# Absolute, so that a run is the same run from any working folder. Links are kept, so that data
+# can move behind one.
+Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(path.expanduser())))]
 
 
 class Settings(BaseModel):
@@ -103,7 +105,7 @@ class TrainSettings(Settings):
     @classmethod
     def load(cls, file: Path | None = None, **given: Any) -> Self:
         """Defaults, then the preset, then the TOML `file`, then `given`: the last one wins."""
-        values = {}
+        values: dict[str, Any] = {}
         if file is not None:
             trainer, values = read_settings(file)
             if trainer not in (None, cls.trainer):

@@ -54,12 +54,10 @@ class Step:
 
     def __call__(self, batch: Any) -> dict[str, Tensor]:
         """Run the forward and backward passes, and return this rank's figures."""
-        enabled = torch.backends.mkldnn.enabled
-        torch.backends.mkldnn.enabled = enabled and not self.avoid_onednn
-        try:
+        if not self.avoid_onednn:
             return self._passes(batch)
-        finally:
-            torch.backends.mkldnn.enabled = enabled
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return self._passes(batch)
 
     def _passes(self, batch: Any) -> dict[str, Tensor]:
         self.method.zero_grad()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from dali_pipes.atomic import replacing
 from dali_pipes.errors import DataError
 from dali_pipes.trainers.flags import with_flags
 from dali_pipes.trainers.settings import EmbedSettings, EvaluateSettings
@@ -88,7 +89,7 @@ def embed(
 
     from dali_pipes.trainers.distributed import rank
     from dali_pipes.trainers.logs import say
-    from dali_pipes.trainers.run import Run, replacing
+    from dali_pipes.trainers.run import Run
 
     commands = _commands(Run(run))
     out.parent.mkdir(parents=True, exist_ok=True)

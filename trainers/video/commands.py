@@ -19,23 +19,20 @@ from dali_pipes.trainers.probes import Labelled, linear_probe, neighbour_recall,
 from dali_pipes.trainers.run import Run
 from dali_pipes.trainers.settings import EmbedSettings, EvaluateSettings
 from dali_pipes.trainers.video.data import average_over_clips, evaluation_loader
-from dali_pipes.trainers.video.encoders import build_encoder
+from dali_pipes.trainers.video.encoders import build_encoder, encoder_weights
 from dali_pipes.trainers.video.finetune import FineTune, FineTuneSettings
 from dali_pipes.trainers.video.settings import VideoSettings
 
 
 def load_encoder(run: Run) -> tuple[nn.Module, VideoSettings, int]:
     """A run's latest encoder on the CPU in eval mode, its settings, and the steps it has had."""
-    checkpoint = on_first_rank(lambda: run.read_checkpoint() | {"optimizer": None})
+    checkpoint: dict[str, Any] = on_first_rank(lambda: run.read_checkpoint() | {"optimizer": None})
     settings, position = VideoSettings.parse(checkpoint["settings"]), checkpoint["position"]
     if position["epoch"] + position["epoch_ended"] < settings.epochs:
         say(f"{run.folder} has not finished; using its weights from step {position['step']}.")
-    encoder, prefix = build_encoder(settings.encoder), "model.encoder."
-    weights = {
-        k.removeprefix(prefix): v for k, v in checkpoint["method"].items() if k.startswith(prefix)
-    }
+    encoder = build_encoder(settings.encoder)
     try:
-        encoder.load_state_dict(weights)
+        encoder.load_state_dict(encoder_weights(checkpoint))
     except RuntimeError as error:
         cause = " ".join(str(error).split())
         raise DataError(f"{settings.encoder} has changed since {run.folder}: {cause}") from None

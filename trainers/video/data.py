@@ -57,7 +57,7 @@ def evaluation_loader(
         index=asked.index or trained.index,
         device=device,
         **presets.evaluation(asked.clips, asked.crops, stride=trained.strides[0]),
-        **{"root": asked.root, "split": asked.split, "classes": asked.classes} | keywords,
+        **asked.model_dump(include={"root", "split", "classes"}) | keywords,
     )
 
 

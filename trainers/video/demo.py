@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
+from dali_pipes.atomic import replacing
 from dali_pipes.trainers.distributed import on_first_rank
 from dali_pipes.trainers.logs import read_metrics, say
 from dali_pipes.trainers.loop import fit
 from dali_pipes.trainers.motion import CLASSES, write_motion_videos
 from dali_pipes.trainers.probes import linear_probe
-from dali_pipes.trainers.run import Run, replacing
+from dali_pipes.trainers.run import Run
 from dali_pipes.trainers.settings import EvaluateSettings
 from dali_pipes.trainers.video.commands import labelled_outputs, open_splits
 from dali_pipes.trainers.video.method import VideoContrast
@@ -26,21 +27,35 @@ SETTINGS: dict[str, Any] = {
     "size": 16,
     "strides": (1, 2),
     "projection": 64,
-    "epochs": 80,
-    "learning_rate": 0.02,
+    "epochs": 64,
+}
+# Each recipe's best on other videos and another seed. One shared rate would sink two views.
+LEARNING_RATES = {
+    "two_views": 0.011,
+    "noisy_positive": 0.02,
+    "speed_negative": 0.02,
+    "quadruple": 0.02,
 }
 SPLITS = {"train": 400, "test": 300}
 
 
-def write_splits(folder: Path) -> None:
+def write_splits(folder: Path, speed: float = 1) -> None:
     """Write the videos of `folder`/train and `folder`/test, unless they are there."""
     for seed, (split, count) in enumerate(SPLITS.items()):
         if not (folder / split).exists():
             # Renamed when whole, so that an interrupted start leaves no half split.
             partial_folder = folder / f".{split}.partial"
             shutil.rmtree(partial_folder, ignore_errors=True)
-            write_motion_videos(partial_folder, count, seed=10 + seed, frames=16)
+            write_motion_videos(partial_folder, count, seed=10 + seed, frames=16, speed=speed)
             partial_folder.rename(folder / split)
+
+
+def demo_settings(videos: Path, changes: Mapping[str, Any]) -> VideoSettings:
+    """Settings for the splits in `videos`, with the learning rate that suits the chosen views."""
+    rate = LEARNING_RATES[changes.get("views", "quadruple")]
+    return VideoSettings.load(
+        **{**SETTINGS, "learning_rate": rate, **changes}, data=videos / "train"
+    )
 
 
 class Probed(VideoContrast):
@@ -68,14 +83,15 @@ class Probed(VideoContrast):
 
 def run_demo(out: Path, flags: Mapping[str, Any]) -> None:
     """Train four views in `out` and two in `out`/two-views, and plot both in `out`/demo.png."""
-    settings = VideoSettings.load(**{**SETTINGS, **flags, "data": out / "videos" / "train"})
+    views = demo_settings(out / "videos", flags).views
     say(f"Writing {sum(SPLITS.values())} small videos of moving shapes to {out / 'videos'}")
     on_first_rank(lambda: write_splits(out / "videos"))
-    runs = {settings.views: out}
+    runs: dict[str, Path] = {views: out}
     runs.setdefault("two_views", out / "two-views")
-    for views, folder in runs.items():
-        say(f"Training with --views {views}")
-        fit(partial(Probed, probes=8), settings.model_copy(update={"views": views}), folder)
+    for name, folder in runs.items():
+        say(f"Training with --views {name}")
+        settings = demo_settings(out / "videos", {**flags, "views": name})
+        fit(partial(Probed, probes=8), settings, folder)
     on_first_rank(lambda: _report(runs, out / "demo.png"))
 
 

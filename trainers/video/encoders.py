@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,16 +32,19 @@ class TinyEncoder(nn.Sequential):
 
 
 def build_encoder(name: str, weights: Path | None = None) -> nn.Module:
-    """An encoder without a classifier, with new weights or those of a state dict's file.
+    """An encoder without a classifier, with new weights or those of a file.
 
     Args:
         name: one of `ENCODERS`, or "module:function" for a function without arguments.
+        weights: an encoder's state dict, or a video run's checkpoint.
     """
     encoder = _import_encoder(name) if ":" in name else _known_encoder(name)
     if weights is not None:
         state = load_tensors(weights)
         if not isinstance(state, Mapping):
             raise DataError(f"{weights} is not a state dict")
+        if state.get("trainer") == "video":
+            state = encoder_weights(state)
         wanted = encoder.state_dict()
         # What is left over, such as a classifier, is of no use here.
         for key, ours in wanted.items():
@@ -48,6 +52,12 @@ def build_encoder(name: str, weights: Path | None = None) -> nn.Module:
                 raise DataError(f"{weights} does not fit {name}: {key} is missing or another shape")
         encoder.load_state_dict({key: state[key] for key in wanted})
     return encoder
+
+
+def encoder_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The encoder's state dict within a video run's checkpoint."""
+    prefix, state = "model.encoder.", checkpoint["method"]
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def _known_encoder(name: str) -> nn.Module:

@@ -36,7 +36,9 @@ class VideoSettings(TrainSettings):
     encoder: str = Field(
         "r3d_18", description="r3d_18, r2plus1d_18, s3d, tiny, or your own as module:function."
     )
-    weights: Location | None = Field(None, description="An encoder's state dict to start from.")
+    weights: Location | None = Field(
+        None, description="An encoder.pt or checkpoint.pt to start from."
+    )
     projection: int = Field(128, ge=1, description="The width of the projection head's output.")
     frames: int = Field(16, ge=2, description="Frames in a clip.")
     size: int = Field(112, ge=1, description="A clip's height and width, in pixels.")
