@@ -10,23 +10,33 @@ from dali_pipes.recipe import Augment, TileNoise, View
 
 if TYPE_CHECKING:
     from dali_pipes.loaders.batch import PairBatch
+    from dali_pipes.loaders.images import ImageTextLoader
     from dali_pipes.loaders.pair import VideoPairLoader
+    from dali_pipes.loaders.text import VideoTextLoader
     from dali_pipes.sources import Record
 
 __all__ = [
     "QUADRUPLE",
     "Augment",
     "DataError",
+    "ImageTextLoader",
     "PairBatch",
     "Record",
     "TileNoise",
     "VideoPairLoader",
+    "VideoTextLoader",
     "View",
     "presets",
 ]
 
 # These bring in torch, Numba or PyAV, so they load on first use.
-_HOMES = {"PairBatch": "loaders.batch", "Record": "sources", "VideoPairLoader": "loaders.pair"}
+_HOMES = {
+    "ImageTextLoader": "loaders.images",
+    "VideoTextLoader": "loaders.text",
+    "PairBatch": "loaders.batch",
+    "Record": "sources",
+    "VideoPairLoader": "loaders.pair",
+}
 
 
 def __getattr__(name: str) -> Any:

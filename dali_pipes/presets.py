@@ -27,6 +27,17 @@ def something_something() -> dict[str, Any]:
     return {"views": (View("clip", speed="spread"),), "augment": augment}
 
 
+def clip(train: bool = True) -> dict[str, Any]:
+    """CLIP's images: bicubic, with its mean and deviation, and a crop of 90% or more to train."""
+    return {
+        "augment": Augment.only(area=(0.9, 1)) if train else Augment.only(zoom=1),
+        "views": (View("image", crop=None if train else 0.5),),
+        "interpolation": "bicubic",
+        "mean": (0.48145466, 0.4578275, 0.40821073),
+        "std": (0.26862954, 0.26130258, 0.27577711),
+    } | ({} if train else {"shuffle": False, "drop_last": False})
+
+
 def evaluation(
     clips: int = 10, crops: int = 1, *, stride: int | None = 4, zoom: float = 1.0
 ) -> dict[str, Any]:

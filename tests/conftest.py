@@ -5,6 +5,9 @@ import pytest
 
 from dali_pipes.synthetic import write_scenes
 
+# Tests run side by side, and torch's threads spin when they must share cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")

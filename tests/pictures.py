@@ -12,13 +12,15 @@ from dali_pipes.render.jobs import TILES, Clips, pack
 UPRIGHT = (False, False, False)
 
 
+def stream_of(height, width, turn=UPRIGHT):
+    """`turn` is (transposed, flip_x, flip_y)."""
+    found = Format(width, height, "yuv420p", 2, 0, 2, False)
+    return Stream("h264", "", "", "", 0, 0, found, *turn, 1.0)
+
+
 def as_pictures(planes, to_rgb, subsampling=(1, 1), turn=UPRIGHT):
-    """`planes` are three (T, h, w) uint8 arrays. `turn` is (transposed, flip_x, flip_y)."""
-    count, height, width = planes[0].shape
-    stream = Stream(**dict.fromkeys(Stream._fields))._replace(
-        format=Format(**dict.fromkeys(Format._fields))._replace(width=width, height=height),
-        **dict(zip(("transposed", "flip_x", "flip_y"), turn, strict=True)),
-    )
+    """`planes` are three (T, h, w) uint8 arrays."""
+    count, stream = len(planes[0]), stream_of(*planes[0].shape[1:], turn)
     table = np.array([[(p[t].ctypes.data, p.strides[1]) for p in planes] for t in range(count)])
     step = planes[0].strides[2]
     table = table.transpose(0, 2, 1).copy()

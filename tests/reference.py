@@ -1,7 +1,7 @@
 """Independent answers: PyAV from start to end, plain torch, and the kernel's sums in float64."""
 
 import math
-from functools import cache
+from itertools import islice
 
 import av
 import numpy as np
@@ -14,16 +14,16 @@ ROUNDING = {torch.float32: 0, torch.float16: 0.13, torch.bfloat16: 1.0, torch.ui
 PYAV_MEAN = 2.0  # PyAV's RGB repeats chroma samples, rounds down, and clips before resizing
 
 
-@cache
-def rgb_frames(path):
-    """(N, 3, H, W) uint8."""
+def rgb_frames(path, numbers):
+    """Each of `numbers` as (3, H, W) uint8, from a decode that starts at the start."""
     with av.open(str(path), metadata_errors="ignore") as container:
-        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-    return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
+        frames = enumerate(islice(container.decode(video=0), max(numbers) + 1))
+        found = {n: frame.to_ndarray(format="rgb24") for n, frame in frames if n in numbers}
+    return {number: torch.from_numpy(rgb).permute(2, 0, 1) for number, rgb in found.items()}
 
 
 def resize(frames, size, mode="bilinear"):
-    return F.interpolate(frames.double(), size, mode=mode, antialias=True)
+    return F.interpolate(frames.float(), size, mode=mode, antialias=True).double()
 
 
 def tiled(frame, size, tiles):
@@ -33,27 +33,26 @@ def tiled(frame, size, tiles):
     return small[:, torch.arange(size[0]) % height][:, :, torch.arange(size[1]) % width]
 
 
-def expected_view(loader, batch, row, view):
-    """(3, T, H, W) in 0..255, for a loader with `augment=None`."""
-    recipe = loader.recipe
-    frames = rgb_frames(loader.paths[batch.video[row]])[batch.frame_index[row, view].cpu()]
-    clip = resize(frames, recipe.size, recipe.interpolation).clamp(0, 255)
-    if noise := recipe.views[view].noise:
-        donor = rgb_frames(loader.paths[batch.donor_video[row, view]])
-        tiles = tiled(donor[int(batch.donor_frame[row, view])], recipe.size, noise.tiles)
-        clip = torch.lerp(clip, tiles, float(batch.noise_weight[row, view]))
-    return clip.transpose(0, 1)
-
-
 def levels(clips, mean=0.45, std=0.225):
     return (clips.cpu().double() * std + mean) * 255
 
 
 def worst_view_error(loader, batch):
-    return max(
-        (levels(batch.clips[row, view]) - expected_view(loader, batch, row, view)).abs().mean()
-        for row, view in np.ndindex(batch.valid.shape)
-    )
+    """The largest mean error of any view, for a loader with `augment=None`."""
+    batch, recipe, decoded, errors = batch.to("cpu"), loader.recipe, {}, []
+    for video in {*batch.video.tolist(), *batch.donor_video.flatten().tolist()} - {-1}:
+        own, donated = batch.frame_index[batch.video == video], batch.donor_video == video
+        numbers = {*own.flatten().tolist(), *batch.donor_frame[donated].tolist()}
+        decoded[video] = rgb_frames(loader.paths[video], numbers)
+    for place in np.ndindex(batch.valid.shape):
+        frames = [decoded[int(batch.video[place[0]])][n] for n in batch.frame_index[place].tolist()]
+        clip = resize(torch.stack(frames), recipe.size, recipe.interpolation).clamp(0, 255)
+        if noise := recipe.views[place[1]].noise:
+            donor = decoded[int(batch.donor_video[place])][int(batch.donor_frame[place])]
+            weight = float(batch.noise_weight[place])
+            clip = (1 - weight) * clip + weight * tiled(donor, recipe.size, noise.tiles)
+        errors.append((levels(batch.clips[place]) - clip.transpose(0, 1)).abs().mean())
+    return max(errors)
 
 
 def kernel_sums(launch, job, planes, tile):

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from dali_pipes.index.scan import scan
 from dali_pipes.index.store import ROW, Record
 from dali_pipes.media import Location, MediaFile, retrying
 from dali_pipes.parallel import for_each
+
+Scanner = Callable[[MediaFile, bool], Entry]
+"""Its second argument says to trust no timestamp."""
 
 _OUTLINE_BYTES = 1 << 22
 
@@ -46,14 +49,21 @@ def record_for(key: int, file: MediaFile, found: Entry | BrokenFile) -> Record:
     return row, blob
 
 
-def record_of(key: int, location: Location, *, deep: bool, decode: bool = False) -> Record:
+def scan_video(file: MediaFile, decode: bool) -> Entry:
+    return scan(file, decode=decode)
+
+
+def scan_video_deeply(file: MediaFile, decode: bool) -> Entry:
+    return deep_scan(file, scan(file, decode=decode))
+
+
+def record_of(key: int, location: Location, scanner: Scanner, decode: bool = False) -> Record:
     """Scan one file. Raises if it cannot be read at all."""
 
     def attempt() -> Record:
         with MediaFile(location) as file:
             try:
-                entry = scan(file, decode=decode)
-                return record_for(key, file, deep_scan(file, entry) if deep else entry)
+                return record_for(key, file, scanner(file, decode))
             except BrokenFile as error:
                 return record_for(key, file, error)
 
@@ -67,18 +77,18 @@ def describe(error: Exception) -> str:
     return "missing" if isinstance(error, FileNotFoundError) else f"unreadable: {error.strerror}"
 
 
-def _outcome(key: int, location: Location, deep: bool) -> tuple[int, Record | str]:
+def _outcome(key: int, location: Location, scanner: Scanner) -> tuple[int, Record | str]:
     try:
-        return key, record_of(key, location, deep=deep)
+        return key, record_of(key, location, scanner)
     except (OSError, BrokenFile) as error:
         return key, describe(error)
 
 
 def scan_all(
-    files: Sequence[tuple[int, Location]], *, deep: bool, workers: int, progress: bool
+    files: Sequence[tuple[int, Location]], scanner: Scanner, *, workers: int, progress: bool
 ) -> Iterator[tuple[int, Record | str]]:
     """Yield each key with its record, or with the reason why the file could not be read."""
-    title = "Scanning every frame" if deep else "Indexing"
+    title = "Scanning every frame" if scanner is scan_video_deeply else "Indexing"
     return for_each(
-        _outcome, [(*each, deep) for each in files], workers, title if progress else None
+        _outcome, [(*each, scanner) for each in files], workers, title if progress else None
     )

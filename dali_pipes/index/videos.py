@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import threading
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from dali_pipes.decode.packets import StaleEntry
 from dali_pipes.errors import BrokenFile, DataError
 from dali_pipes.index import build
 from dali_pipes.index.entry import Entry
+from dali_pipes.index.images import scan_image
 from dali_pipes.index.store import DamagedIndex, Record, Store
 from dali_pipes.media import Location, MediaFile
 from dali_pipes.sources.catalog import Catalog
@@ -26,6 +29,7 @@ SHIPPED_INDEX = ".dali-pipes-index"
 """The folder in which `prepare` leaves the index, beside the videos."""
 _HANDFUL = 5
 _CALLS_AT_ONCE = 32
+_RESCANNING = [threading.Lock() for _ in range(_CALLS_AT_ONCE)]
 
 
 def cache_folder() -> Path:
@@ -51,11 +55,26 @@ class Videos:
     """Samples are numbered as the catalog lists them. Call `scan`, then `settle`."""
 
     def __init__(
-        self, catalog: Catalog, folder: Path | None, *, deep: bool, max_bad: float
+        self,
+        catalog: Catalog,
+        folder: Path | None,
+        *,
+        deep: bool,
+        max_bad: float,
+        images: bool = False,
+        excluded: Mapping[int, str] | None = None,
     ) -> None:
-        self.catalog, self.deep, self._max_bad = catalog, deep, max_bad
-        own = f"{catalog.root.name[:40]}-{_hash(str(catalog.root)).hex()}"
-        self.store = Store(folder or cache_folder() / own, catalog.root / SHIPPED_INDEX)
+        """`excluded` gives the reason for each sample that the loader has no use for."""
+        self.catalog, self.deep, self._max_bad = catalog, deep and not images, max_bad
+        self._scanner = build.scan_video_deeply if deep else build.scan_video
+        self._excluded = dict(excluded or {})
+        folder = (
+            folder or cache_folder() / f"{catalog.root.name[:40]}-{_hash(str(catalog.root)).hex()}"
+        )
+        if images:
+            self._scanner, self.store = scan_image, Store(folder / "images")
+        else:
+            self.store = Store(folder, catalog.root / SHIPPED_INDEX)
         self.keys = keys_of(catalog.names)
         self.rows = self.store.find(self.keys)
         self.usable = np.zeros(0, np.int64)
@@ -63,7 +82,7 @@ class Videos:
         self.reasons: dict[int, str] = {}
         """Why each bad sample is bad, including those found since the start."""
         self._unreadable: dict[int, str] = {}  # by key; never stored, for it may pass
-        self._rescanned: dict[int, Record] = {}  # by key
+        self._rescanned: dict[int, tuple[np.void, Entry | str]] = {}  # by key
         self._unsaved: list[Record] = []
         self._verified = np.zeros(len(catalog), bool)
         self._warned = False
@@ -83,21 +102,26 @@ class Videos:
     def is_usable(self, samples: NDArray[np.int64]) -> NDArray[np.bool_]:
         return self.usable[np.searchsorted(self.usable, samples, "right") - 1] == samples
 
+    @cached_property
+    def several_files(self) -> bool:
+        """Whether any sample can have a donor. Another part of its own file is no other video."""
+        return bool((self.keys[self.usable] != self.keys[self.usable[0]]).any())
+
     # Building
 
     def scan(self, *, workers: int, progress: bool, share: int = 0, shares: int = 1) -> int:
         """Index what is not indexed yet, or one share of that. Return the number of files."""
-        if not len(self._unindexed()):
+        if not len(self.unindexed()):
             return 0
         self._reload()  # others may have done part of it
-        samples = self._unindexed()
+        samples = self.unindexed()
         samples = samples[self.keys[samples] % shares == share]
         samples = np.sort(samples[np.unique(self.keys[samples], return_index=True)[1]])
         files = [(int(self.keys[sample]), self.location(sample)) for sample in samples]
 
         def records() -> Iterator[Record]:
             for key, found in build.scan_all(
-                files, deep=self.deep, workers=workers, progress=progress
+                files, self._scanner, workers=workers, progress=progress
             ):
                 if isinstance(found, str):
                     self._unreadable[key] = found
@@ -120,7 +144,8 @@ class Videos:
         newer = found["written"] > self.rows["written"]
         self.rows[newer] = found[newer]
 
-    def _unindexed(self) -> NDArray[np.int64]:
+    def unindexed(self) -> NDArray[np.int64]:
+        """The samples that `scan` has yet to do."""
         needed = self.rows["segment"] < 0
         if self.deep:
             needed |= (self.rows["frames"] > 0) & np.isnan(self.rows["colour"][:, 0])
@@ -167,6 +192,7 @@ class Videos:
     def settle(self) -> None:
         """Decide which samples are usable."""
         self.store.merge_small()
+        self.reasons.clear()
         bad = (self.rows["frames"] == 0) | (self.rows["segment"] < 0)
         bad |= np.isin(self.keys, np.array(list(self._unreadable), np.uint64))
         for sample in np.flatnonzero(bad).tolist():
@@ -179,6 +205,8 @@ class Videos:
                 self.reasons[sample] = (
                     f"too short: it ends at {seconds[sample]:g} s, before {starts[sample]:g} s"
                 )
+        self.reasons |= self._excluded
+        bad[list(self._excluded)] = True
         self.usable = np.flatnonzero(~bad)
 
     # Bad files
@@ -216,31 +244,33 @@ class Videos:
                 self._verified[sample] = True
                 return Entry.from_bytes(blob)
             except DamagedIndex:
-                self.rescan(sample)
-        row, data = self._rescanned[key]
-        if not row["frames"]:
-            raise BrokenFile(data.decode())
-        return Entry.from_bytes(data)
+                self.rescan(sample, None)
+        found = self._rescanned[key][1]
+        if isinstance(found, str):
+            raise BrokenFile(found)
+        return found
 
     def check(self, sample: int, entry: Entry, file: MediaFile) -> None:
-        """Raise `StaleEntry` if the open file is not the one that was indexed."""
-        rescanned = self._rescanned.get(int(self.keys[sample]))
-        row = self.rows[sample] if rescanned is None else rescanned[0]
-        if file.size != row["size"]:
+        """Raise `StaleEntry` if the open file is not the one that `entry` describes."""
+        row, newest = self._rescanned.get(int(self.keys[sample])) or (self.rows[sample], entry)
+        same = newest is entry and file.size == row["size"]
+        if same and file.modified_ns != row["modified"]:
+            same = build.outline(file, entry) == row["outline"]
+        if not same:
             raise StaleEntry("it changed while being read")
-        if file.modified_ns != row["modified"]:
-            if build.outline(file, entry) != row["outline"]:
-                raise StaleEntry("it changed while being read")
-            row["modified"] = file.modified_ns
+        row["modified"] = file.modified_ns
 
-    def rescan(self, sample: int, *, decode: bool = False) -> None:
-        """Index one file again."""
+    def rescan(self, sample: int, stale: Entry | None, *, decode: bool = False) -> None:
+        """Index one file again, unless another thread has replaced `stale` already."""
         key = int(self.keys[sample])
-        record = build.record_of(key, self.location(sample), deep=self.deep, decode=decode)
-        self._rescanned[key] = record
-        # A file that has broken is not stored as such, so a resumed run has the same order.
-        if record[0]["frames"]:
-            self._unsaved.append(record)
+        with _RESCANNING[key % len(_RESCANNING)]:
+            if key in self._rescanned and self._rescanned[key][1] is not stale:
+                return
+            row, blob = build.record_of(key, self.location(sample), self._scanner, decode)
+            self._rescanned[key] = row, Entry.from_bytes(blob) if row["frames"] else blob.decode()
+            # A file that has broken is not stored as such, so a resumed run has the same order.
+            if row["frames"]:
+                self._unsaved.append((row, blob))
 
     def save(self) -> None:
         """Store what `rescan` has found."""

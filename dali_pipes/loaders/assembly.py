@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_pipes.decode import dali
 from dali_pipes.decode.packets import StaleEntry
 from dali_pipes.decode.pictures import Pictures
 from dali_pipes.errors import DataError
@@ -28,7 +27,7 @@ from dali_pipes.index.entry import Entry
 from dali_pipes.index.videos import Videos
 from dali_pipes.kernels.launch import JOB
 from dali_pipes.loaders.batch import PairBatch
-from dali_pipes.loaders.routing import FILE_ERRORS, Router, Wanted
+from dali_pipes.loaders.routing import FILE_ERRORS, Decoders, Wanted
 from dali_pipes.loaders.stats import Meter
 from dali_pipes.loaders.workers import Workers
 from dali_pipes.plan import make_plan
@@ -50,7 +49,7 @@ class Workshop:
     videos: Videos
     recipe: Recipe
     output: Output
-    router: Router
+    router: Decoders
     renderer: Renderer
     workers: Workers
     meter: Meter
@@ -136,7 +135,11 @@ class Assembly:
         spans = shop.videos.catalog.spans
         dice = Dice(draws, *self._key)
         plan = make_plan(
-            shop.recipe, dice, samples, entries, None if spans is None else spans[samples]
+            shop.recipe,
+            dice,
+            shop.videos.keys[samples],
+            entries,
+            None if spans is None else spans[samples],
         )
         self._plan, donors = plan, plan.donors
         add_noise(self._jobs, self._tile_jobs, donors.weight[:size])
@@ -155,16 +158,23 @@ class Assembly:
 
         # The donor's row for each tile that is still needed, else -1.
         self._donor_rows = np.where(missing[:, None], donors.row[:size], -1)
-        self._wanted = {}
-        for row, entry in enumerate(entries):
-            frames = donors.frame[:size][self._donor_rows == row]
-            if row < size and missing[row]:
-                frames = np.concatenate([frames, plan.frame_index[row].ravel()])
-            if len(frames):
-                self._wanted[row] = Wanted(int(samples[row]), entry, np.unique(frames))
+        self._gifts: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        for row, view in np.argwhere(self._donor_rows >= 0).tolist():
+            self._gifts[int(donors.row[row, view])].append((row, view))
+        own = plan.frame_index.reshape(len(samples), -1).tolist()
+        lucks, self._wanted = dice.below("decoding", 1 << 52).tolist(), {}
+        for row, (sample, entry) in enumerate(zip(samples.tolist(), entries, strict=True)):
+            frames = self._donated(row) + (own[row] if row < size and missing[row] else [])
+            if frames:
+                self._wanted[row] = Wanted(sample, entry, np.array(sorted(set(frames))), lucks[row])
+
+    def _donated(self, row: int) -> list[int]:
+        """The frame for each tile that a row donates."""
+        return [int(self._plan.donors.frame[place]) for place in self._gifts.get(row, ())]
 
     def _cast(self) -> tuple[np.ndarray, list[Entry]]:
         """The sample and entry of each row, with stand-ins for bad videos."""
+        keys = self._shop.videos.keys
         while True:
             bad = np.isin(self._samples, list(self._bad)) & self._missing
             good = self._samples[~np.isin(self._samples, list(self._bad))]
@@ -175,8 +185,8 @@ class Assembly:
                 continue
             # A row that is made but has since proved bad keeps its pixels, and donates no more.
             samples = np.where(np.isin(self._samples, list(self._bad)), good[0], self._samples)
-            if self._shop.recipe.noises and len(set(samples.tolist())) == 1:
-                samples = np.append(samples, self._spare(samples[0]))
+            if self._shop.recipe.noises and not np.ptp(keys[samples]):
+                samples = np.append(samples, self._spare(unlike=keys[samples[0]]))
             entries = []
             try:
                 for sample in samples.tolist():
@@ -186,13 +196,13 @@ class Assembly:
             else:
                 return samples, entries
 
-    def _spare(self, *unlike: int) -> int:
-        """A video from outside the batch."""
+    def _spare(self, unlike: int | None = None) -> int:
+        """A video from outside the batch, whose file's key is not `unlike`."""
         usable = self._shop.videos.usable
         start = int(Dice(self._picks.draws[:1], *self._key).below("spare", len(usable))[0])
         for step in range(len(usable)):
             sample = int(usable[(start + step) % len(usable)])
-            if sample not in self._bad and sample not in unlike:
+            if sample not in self._bad and self._shop.videos.keys[sample] != unlike:
                 return sample
         self._shop.videos.report_bad()
         reasons = self._shop.videos.reasons
@@ -200,13 +210,13 @@ class Assembly:
         path = str(self._shop.videos.path(sample))
         raise DataError(f"too few videos are left for a batch; {path!r}: {reasons[sample]}")
 
-    def _fail(self, sample: int, error: Exception) -> None:
+    def _fail(self, sample: int, error: Exception, entry: Entry | None = None) -> None:
         videos = self._shop.videos
         rounds = self._stale_in[sample]
         rounds.add(self._round)
         if isinstance(error, StaleEntry) and len(rounds) <= 2:
             with suppress(*FILE_ERRORS):  # the next read will meet the same error
-                videos.rescan(sample, decode=len(rounds) == 2)  # its timestamps may be the lie
+                videos.rescan(sample, entry, decode=len(rounds) == 2)  # its times may be the lie
             return
         self._bad.add(sample)
         videos.reasons[sample] = describe(error)
@@ -220,7 +230,7 @@ class Assembly:
             if not use_dali:
                 yield [row], cost, False
                 continue
-            if rows and (len(rows) == dali.MOST_VIDEOS or total + cost > self._shop.chunk_bytes):
+            if rows and (len(rows) == router.most_at_once or total + cost > self._shop.chunk_bytes):
                 yield rows, total, True
                 rows, total = [], 0
             rows, total = [*rows, row], total + cost
@@ -245,8 +255,7 @@ class Assembly:
                         stranded[row] = pictures
         for row, pictures in stranded.items():  # no room to wait, so fetch the donors' frames again
             for donor in self._lacks(row):
-                frames = np.unique(self._plan.donors.frame[: self._size][self._donor_rows == donor])
-                wanted = self._wanted[donor]._replace(frames=frames)
+                wanted = self._wanted[donor]._replace(frames=np.unique(self._donated(donor)))
                 self._decode({donor: wanted}, shop.router.uses_dali(wanted.sample, wanted.entry))
             if not self._lacks(row):
                 ready[row] = pictures
@@ -276,24 +285,25 @@ class Assembly:
         decoded, tiles = {}, []
         for row, outcome in zip(wanted, outcomes, strict=True):
             if isinstance(outcome, Exception):
-                self._fail(wanted[row].sample, outcome)
+                self._fail(wanted[row].sample, outcome, wanted[row].entry)
                 continue
-            decoded[row], uses = outcome, self._donor_rows == row
-            if uses.any():
-                frames = self._plan.donors.frame[: self._size][uses][:, None]
-                look = whole_frame(*outcome.stream.size)
-                tiles.append(Clips(outcome, self._tile_jobs[uses], look, frames))
+            decoded[row] = outcome
+            if row in self._gifts:
+                jobs = self._tile_jobs[tuple(zip(*self._gifts[row], strict=True))]
+                frames = np.array(self._donated(row))[:, None]
+                tiles.append(Clips(outcome, jobs, whole_frame(*outcome.stream.size), frames))
         self._launch(tiles, cubic=False)
         with self._lock:
             self._tiled.update(decoded)
         return decoded
 
     def _render(self, ready: dict[int, Pictures]) -> None:
-        plan = self._plan
-        clips = [
-            Clips(pictures, self._jobs[row], plan.looks[row], plan.frame_index[row])
-            for row, pictures in ready.items()
-        ]
+        plan, clips = self._plan, []
+        for row, pictures in ready.items():
+            # A still that was altered for each view on its own comes as one frame a view.
+            altered = len(pictures.frames) > len(self._wanted[row].frames)
+            frames = pictures.frames[:, None] if altered else plan.frame_index[row]
+            clips.append(Clips(pictures, self._jobs[row], plan.looks[row], frames))
         self._launch(clips, cubic=self._shop.recipe.interpolation == "bicubic")
         self._missing[list(ready)] = False
 

@@ -52,6 +52,10 @@ class PairBatch:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
+    def all_tensors(self) -> list[torch.Tensor]:
+        """Including any that a subclass holds inside other fields."""
+        return list(self.tensors().values())
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As `Tensor.to`. A dtype applies to the clips alone."""
         clips = self.clips.to(*args, **kwargs)

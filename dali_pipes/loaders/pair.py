@@ -19,13 +19,13 @@ from dali_pipes.loaders.assembly import Finish
 from dali_pipes.loaders.epochs import Epochs, Position
 from dali_pipes.loaders.prefetch import Prefetcher, Speed
 from dali_pipes.loaders.ranks import Ranks
-from dali_pipes.loaders.routing import Decoder
+from dali_pipes.loaders.routing import Decoder, Decoders, Router
 from dali_pipes.loaders.sampling import GroupBy, Sampling, Weights, digest
 from dali_pipes.loaders.startup import Startup
 from dali_pipes.loaders.stats import Meter, Stats
 from dali_pipes.presets import QUADRUPLE
 from dali_pipes.recipe import Augment, Interpolation, Recipe, View
-from dali_pipes.render.devices import choose_device
+from dali_pipes.render.devices import Renderer, choose_device, renderer_for
 from dali_pipes.render.jobs import Layout, Output
 from dali_pipes.sources import ListOptions, Source, read_catalog
 
@@ -147,9 +147,8 @@ class VideoPairLoader:
 
         with self._startup.working():
             folder = None if index is None else Path(index).expanduser().absolute()
-            catalog = read_catalog(source, cache=folder or cache_folder(), **options)
             deep = self.recipe.needs_deep_scan or self._sampling.by_colour
-            self._videos = Videos(catalog, folder, deep=deep, max_bad=max_bad)
+            self._videos = self._open(source, options, folder, deep=deep, max_bad=max_bad)
             self._startup.compare_settings(self._videos, self._shared_settings())
             self._startup.build_index(self._videos, self._threads)
             self._videos.report_bad()
@@ -301,6 +300,16 @@ class VideoPairLoader:
 
     # Inside
 
+    def _open(
+        self, source: Source, options: ListOptions, folder: Path | None, **how: Any
+    ) -> Videos:
+        return Videos(
+            read_catalog(source, cache=folder or cache_folder(), **options), folder, **how
+        )
+
+    def _decoders(self, renderer: Renderer) -> Decoders:
+        return Router(self._videos, self._decoder, renderer, self._meter)
+
     def _finish(self) -> Finish | None:
         """What a subclass adds to each batch. It must not refer to the loader."""
         return None
@@ -319,9 +328,8 @@ class VideoPairLoader:
     def _prefetcher(self) -> Prefetcher:
         if not self._running or self._running[0].process != os.getpid():
             parts = (self._videos, self.recipe, self.output, self._finish(), self._meter)
-            running = Prefetcher(
-                *parts, device=self.device, decoder=self._decoder, speed=self._speed()
-            )
+            renderer = renderer_for(self.device)
+            running = Prefetcher(*parts, renderer, self._decoders(renderer), self._speed())
             self._running = running, weakref.finalize(self, running.close)
         return self._running[0]
 
@@ -339,7 +347,7 @@ class VideoPairLoader:
 
     def _check_counts(self) -> None:
         self._epochs.place(self._startup.ranks.rank, self._startup.ranks.world_size)
-        if self.recipe.noises and len(self._videos.usable) < 2:
+        if self.recipe.noises and not self._videos.several_files:
             name = str(self.paths[0])
             raise DataError(f"noise comes from another video, but {name!r} is the only usable one")
         if not len(self._epochs):
@@ -368,8 +376,7 @@ class VideoPairLoader:
 
     def _facts(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""
-        shards = {"world_size": self.world_size} if self._sampling.self_sharding else {}
-        return self._data_facts | self._sampling.facts | shards
+        return self._data_facts | self._sampling.facts
 
     def _shared_settings(self) -> dict[str, Any]:
         """What all ranks must agree on, of what is known before indexing."""

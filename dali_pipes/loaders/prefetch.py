@@ -5,18 +5,16 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import torch
-
 from dali_pipes.index.videos import Videos
 from dali_pipes.loaders.assembly import Assembly, Finish, Workshop
 from dali_pipes.loaders.batch import PairBatch
 from dali_pipes.loaders.epochs import Step
-from dali_pipes.loaders.routing import Decoder, Router
+from dali_pipes.loaders.routing import Decoders
 from dali_pipes.loaders.stats import Meter
 from dali_pipes.loaders.workers import Workers
 from dali_pipes.plan.order import Picks
 from dali_pipes.recipe import Recipe
-from dali_pipes.render.devices import renderer_for
+from dali_pipes.render.devices import Renderer
 from dali_pipes.render.jobs import Output
 
 
@@ -36,14 +34,11 @@ class Prefetcher:
         output: Output,
         finish: Finish | None,
         meter: Meter,
-        *,
-        device: torch.device,
-        decoder: Decoder,
+        renderer: Renderer,
+        router: Decoders,
         speed: Speed,
     ) -> None:
         self.process = os.getpid()
-        renderer = renderer_for(device)
-        router = Router(videos, decoder, renderer, meter)
         workers = Workers(speed.threads, speed.memory, renderer.enter_thread)
         chunk = speed.memory // 8
         self._shop = Workshop(
@@ -71,7 +66,7 @@ class Prefetcher:
         assembly.result.exception()  # an interrupt here leaves the batch for the next pass
         del self._ahead[step]
         batch = assembly.result.result()
-        self._shop.renderer.hand_over(batch.tensors().values())
+        self._shop.renderer.hand_over(batch.all_tensors())
         self._shop.router.warn()
         return batch
 

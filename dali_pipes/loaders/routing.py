@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dali_pipes.decode import dali, ffmpeg
 from dali_pipes.decode.packets import StaleEntry
 from dali_pipes.decode.pictures import Pictures, form_of
+from dali_pipes.decode.pipelines import gist
 from dali_pipes.decode.thin import thin_mp4
 from dali_pipes.errors import BrokenFile
 from dali_pipes.index.entry import Entry
@@ -41,17 +42,60 @@ class Wanted(NamedTuple):
     sample: int
     entry: Entry
     frames: NDArray[np.int64]
+    luck: int = 0
+    """Keys any random choice that is carried out while decoding."""
+
+
+class Decoders(Protocol):
+    """How a loader's files become `Pictures` on its device. All but `warn` run on any thread."""
+
+    most_at_once: int
+    """Files in one call of DALI."""
+
+    def uses_dali(self, sample: int, entry: Entry) -> bool: ...
+
+    def cost(self, wanted: Wanted, use_dali: bool) -> int:
+        """About how many bytes decoding will hold."""
+
+    def decode(self, videos: Sequence[Wanted], use_dali: bool) -> list[Pictures | Exception]:
+        """Each file's frames, or one of `FILE_ERRORS`."""
+
+    def warn(self) -> None:
+        """Give any new notices as warnings."""
+
+
+def read_with(
+    use: Callable[[MediaFile, Entry, NDArray[np.int64]], T],
+    wanted: Wanted,
+    videos: Videos,
+    meter: Meter,
+) -> T:
+    """Call `use` on the open file, once it is known to be the one that was indexed."""
+
+    def attempt() -> T:
+        began = time.perf_counter()
+        with MediaFile(videos.location(wanted.sample)) as file:
+            videos.check(wanted.sample, wanted.entry, file)
+            result = use(file, wanted.entry, wanted.frames)
+        meter.add("read", file.seconds)
+        meter.add("decode", time.perf_counter() - began - file.seconds)
+        return result
+
+    return retrying(attempt)
 
 
 class Router:
+    """The `Decoders` of videos."""
+
+    most_at_once = dali.MOST_VIDEOS
+
     def __init__(self, videos: Videos, choice: Decoder, renderer: Renderer, meter: Meter) -> None:
         self._videos, self._choice, self._renderer, self._meter = videos, choice, renderer, meter
         self._gpu = renderer.device.type == "cuda"
         self._dali = dali.DaliDecoder(renderer.device)
         self._trusted: dict[int, bool] = {}
         self._lock = threading.Lock()
-        self.notices: list[str] = []
-        """For the caller's thread to give as warnings."""
+        self._notices: list[str] = []  # for the caller's thread to give as warnings
         self._told: set[str] = set()
 
     def uses_dali(self, sample: int, entry: Entry) -> bool:
@@ -68,14 +112,12 @@ class Router:
             return self._trusted[kind]
 
     def cost(self, wanted: Wanted, use_dali: bool) -> int:
-        """About how many bytes decoding will hold."""
         found = wanted.entry.stream.format
         down, across = form_of(found).subsampling
         per_pixel = 3 if use_dali else 1 + 2 / (down * across)
         return int((len(wanted.frames) + _DECODER_FRAMES) * found.width * found.height * per_pixel)
 
     def decode(self, videos: Sequence[Wanted], use_dali: bool) -> list[Pictures | Exception]:
-        """Each video's frames on the device, or one of `FILE_ERRORS`."""
         if use_dali:
             try:
                 decoded: list[Pictures | Exception] = [*self._with_dali(videos)]
@@ -86,7 +128,7 @@ class Router:
                     return [self.decode([each], use_dali)[0] for each in videos]
                 if isinstance(error, FILE_ERRORS):
                     return [error]
-                self._tell(videos[0].sample, f"DALI failed: {_gist(error)}")
+                self._tell(videos[0].sample, f"DALI failed: {gist(error)}")
         outcomes: list[Pictures | Exception] = []
         for wanted in videos:
             try:
@@ -97,29 +139,19 @@ class Router:
         return outcomes
 
     def _with_ffmpeg(self, wanted: Wanted) -> Pictures:
-        return self._renderer.adopt(self._from_file(wanted, ffmpeg.decode))
+        return self._renderer.adopt(read_with(ffmpeg.decode, wanted, self._videos, self._meter))
 
     def _with_dali(self, videos: Sequence[Wanted]) -> list[Pictures]:
         thinned = [
-            dali.Thinned(*self._from_file(each, thin_mp4), each.frames, each.entry.stream)
+            dali.Thinned(
+                *read_with(thin_mp4, each, self._videos, self._meter),
+                each.frames,
+                each.entry.stream,
+            )
             for each in videos
         ]
         with self._meter.timing("decode"):
             return self._dali.decode(thinned)
-
-    def _from_file(
-        self, wanted: Wanted, use: Callable[[MediaFile, Entry, NDArray[np.int64]], T]
-    ) -> T:
-        def attempt() -> T:
-            began = time.perf_counter()
-            with MediaFile(self._videos.location(wanted.sample)) as file:
-                self._videos.check(wanted.sample, wanted.entry, file)
-                result = use(file, wanted.entry, wanted.frames)
-            self._meter.add("read", file.seconds)
-            self._meter.add("decode", time.perf_counter() - began - file.seconds)
-            return result
-
-        return retrying(attempt)
 
     def _check_kind(self, kind: int) -> bool:
         """Put fixed frames of the kind's first readable file through both decoders."""
@@ -133,7 +165,7 @@ class Router:
                 try:
                     found = self._thumbnails(self._with_dali([wanted])[0])
                 except Exception as error:
-                    self._tell(sample, f"DALI failed: {_gist(error)}")
+                    self._tell(sample, f"DALI failed: {gist(error)}")
                     return False
                 if form_of(entry.stream.format).matrix != "bt601":
                     # The correction of colours is inexact where DALI clipped, as "dali" accepts.
@@ -156,14 +188,8 @@ class Router:
         if reason not in self._told:
             self._told.add(reason)
             name = str(self._videos.path(sample))
-            self.notices.append(f"FFmpeg decodes {name!r} and videos like it: {reason}")
+            self._notices.append(f"FFmpeg decodes {name!r} and videos like it: {reason}")
 
     def warn(self) -> None:
-        while self.notices:
-            warnings.warn(self.notices.pop(0), stacklevel=4)
-
-
-def _gist(error: Exception) -> str:
-    """DALI's messages begin with where the operator was made, and end with a stack trace."""
-    text = str(error).rpartition("encountered:")[2].strip()
-    return text.partition("\n")[0][:200] or type(error).__name__
+        while self._notices:
+            warnings.warn(self._notices.pop(0), stacklevel=4)

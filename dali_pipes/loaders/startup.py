@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from dali_pipes.errors import DataError
 from dali_pipes.index.videos import Videos
-from dali_pipes.loaders.board import ALONE, Board, Facts, RankError, fingerprint
+from dali_pipes.loaders.board import ALONE, Board, Facts, Post, RankError, fingerprint
 from dali_pipes.loaders.ranks import Ranks
 from dali_pipes.loaders.sampling import digest
 
@@ -24,8 +24,8 @@ class Startup:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._unconfirmed: list[tuple[str, str]] = []  # topics, and the names of our facts
-        self._settings = ""
+        self._unconfirmed: list[Post] = []
+        self._settings = Post("", "", "")
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_unconfirmed": []}
@@ -61,8 +61,9 @@ class Startup:
             # First across the job. Ranks with a folder of their own then still lack the others'.
             folder = fingerprint([socket.gethostname(), str(videos.store.folder)])
             for team, parts in (("job", ranks.world_size), (folder, ranks.local_size)):
-                if len(videos._unindexed()):
-                    for part in board.share(f"{self._settings}/{team}", parts, GRACE_SECONDS):
+                if len(videos.unindexed()):
+                    topic = f"{self._settings.ticket}/{team}"
+                    for part in board.share(topic, parts, GRACE_SECONDS):
                         videos.scan(workers=workers, progress=progress, share=part, shares=parts)
         videos.scan(workers=workers, progress=progress)
         videos.settle()
@@ -77,13 +78,13 @@ class Startup:
         if board := self.ranks.board:
             skipped = sorted(videos.reasons)[:_MOST_NAMES]
             facts = sampling | {
-                "settings": self._settings,
+                "settings": self._settings.name,
                 "skipped files": [
                     videos.catalog.names[each] for each in skipped if not videos.is_usable(each)
                 ],
                 "the checksum of the usable files": digest(videos.usable),
             }
-            self._post(board, self._settings, facts)
+            self._post(board, self._settings.name, facts)
 
     def rejoin(self, videos: Videos, settings: Facts, sampling: Facts) -> None:
         """Compare a loader that was made before its job began."""
@@ -97,7 +98,7 @@ class Startup:
         board = self.ranks.board
         if not board or self._agree(board, GRACE_SECONDS) or not insist:
             return
-        found = board.nearest(*self._unconfirmed[0])
+        found = board.nearest(self._unconfirmed[0])
         message = (
             f"some of the {self.ranks.world_size} ranks have made no loader like rank "
             f"{self.ranks.rank}'s{f' (of the latest: {found})' if found else ''}. {ALONE}"
@@ -108,22 +109,23 @@ class Startup:
 
     def _grace(self, board: Board) -> float:
         """Ranks that missed the first comparison are not waited for again by the constructor."""
-        return GRACE_SECONDS if not self._settings or board.everyone(self._settings) else 0
+        ticket = self._settings.ticket
+        return GRACE_SECONDS if not ticket or board.everyone(ticket) else 0
 
     def _pool_bad(self, videos: Videos) -> set[int]:
         if not (board := self.ranks.board):
             return set()
         bad = sorted(videos.reasons)[:_MOST_NAMES]
-        return board.pool(f"{self._settings}/bad", bad, self._grace(board))
+        return board.pool(f"{self._settings.ticket}/bad", bad, self._grace(board))
 
-    def _post(self, board: Board, topic: str, facts: Facts) -> str:
-        name = board.post(topic, facts)
-        self._unconfirmed.append((topic, name))
+    def _post(self, board: Board, topic: str, facts: Facts) -> Post:
+        post = board.post(topic, facts)
+        self._unconfirmed.append(post)
         self._agree(board, self._grace(board))
-        return name
+        return post
 
     def _agree(self, board: Board, seconds: float) -> bool:
-        while self._unconfirmed and board.agree(*self._unconfirmed[0], seconds):
+        while self._unconfirmed and board.agree(self._unconfirmed[0], seconds):
             del self._unconfirmed[0]
             self.ranks.count_neighbours()
         return not self._unconfirmed

@@ -30,7 +30,7 @@ class Plan:
 def make_plan(
     recipe: Recipe,
     dice: Dice,
-    videos: NDArray[np.int64],
+    videos: NDArray[np.integer],
     entries: Sequence[Entry],
     spans: NDArray[np.float64] | None,
 ) -> Plan:
@@ -38,6 +38,5 @@ def make_plan(
     frame_index, valid, limits = plan_frames(recipe, dice, entries, spans)
     shapes = np.array([(*each.stream.size, each.stream.pixel_aspect) for each in entries])
     looks = plan_looks(recipe.augment, recipe.views, recipe.size, dice, shapes)
-    colours = np.array([each.colour or (0, 0, 0) for each in entries]) / 255
-    donors = plan_donors(recipe, dice, videos, colours, frame_index, limits)
+    donors = plan_donors(recipe, dice, videos, entries, frame_index, limits)
     return Plan(frame_index, valid, looks, donors)

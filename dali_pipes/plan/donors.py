@@ -1,10 +1,12 @@
 """Where each noisy view's noise comes from."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_pipes.index.entry import Entry
 from dali_pipes.plan.random import Dice
 from dali_pipes.recipe import Recipe
 
@@ -25,13 +27,14 @@ def plan_donors(
     recipe: Recipe,
     dice: Dice,
     videos: Ints,
-    colours: NDArray[np.float64],
+    entries: Sequence[Entry],
     frame_index: Ints,
     limits: Ints,
 ) -> Donors:
     """If any view is noisy, `videos` must hold at least two different ones."""
     shape = frame_index.shape[:2]
     donors = Donors(np.full(shape, -1), np.full(shape, -1), np.zeros(shape, np.float32))
+    colours = np.array([each.colour or (0, 0, 0) for each in entries]) / 255
     decoded = frame_index.reshape(len(videos), -1)
     for view, noise in recipe.noises.items():
         distance = -1 if noise.colour_distance is None else noise.colour_distance
@@ -44,6 +47,10 @@ def plan_donors(
             "middle": (first + end) // 2,
             "last": end - 1,
         }[noise.frame]
+        if recipe.needs_deep_scan:  # where that frame is known to be damaged, any whole one will do
+            for place, row in enumerate(rows.tolist()):
+                if np.searchsorted(entries[row].damaged, donors.frame[place, view], "right") % 2:
+                    donors.frame[place, view] = decoded[row, 0]
         donors.weight[:, view] = dice.uniform(f"weight {view}", within=noise.weight)
     return donors
 

@@ -62,8 +62,9 @@ def _scaled(
 ) -> Iterator[av.VideoFrame]:
     """Frames in RGB or limited-range BT.601, that have `size` once they are turned upright."""
     height, width = size[:: -1 if entry.stream.transposed else 1]
-    frames = conform(ffmpeg.decode_frames(file, entry, numbers), entry.stream.format)
-    return conform(frames, Format(width, height, form, _BT601, _LIMITED, 0, False))
+    frames = conform(ffmpeg.decode_frames(file, entry, numbers), entry.stream)
+    target = Format(width, height, form, _BT601, _LIMITED, 0, False)
+    return conform(frames, entry.stream._replace(format=target, crop=()))
 
 
 def _upright(pixels: NDArray[Any], stream: Stream) -> NDArray[Any]:

@@ -95,47 +95,76 @@ class Clips(NamedTuple):
 
 
 def pack(videos: Sequence[Clips], *, cubic: bool) -> Launch:
-    jobs = np.concatenate([each.jobs for each in videos], dtype=JOB)
-    axes = np.empty((len(jobs), 2, 2), AXIS)  # source rows or columns, then luma or chroma
-    planes, at = [], 0
-    for pictures, _, looks, frames in videos:
-        own = slice(at, at + len(frames))
-        at = own.stop
-        planes.append(pictures.planes[np.searchsorted(pictures.frames, frames.ravel())])
-        _set_source(jobs[own], pictures, looks)
-        _set_axes(axes[own], jobs[own], pictures, looks)
-    axes["cubic"] = cubic
+    """All clips at once, so that many small ones cost little Python."""
+    counts = [len(each.jobs) for each in videos]
+    jobs = _joined([each.jobs for each in videos])
+    looks = _joined([each.looks.repeat(len(each.jobs) // len(each.looks)) for each in videos])
+    sources = np.array([_geometry(each.pictures) for each in videos], _GEOMETRY).repeat(counts)
+    to_rgb = np.repeat([each.pictures.to_rgb for each in videos], counts, 0)
+    planes = [one.planes[one.frames.searchsorted(frames.ravel())] for one, *_, frames in videos]
+
     jobs["first_frame"] = np.cumsum(jobs["frame_count"]) - jobs["frame_count"]
-    entries, starts, weights = build_taps(axes.reshape(-1))
+    jobs["transposed"], jobs["step"] = sources["transposed"], sources["step"]
+    width = np.where(sources["transposed"], *sources["size"].T)
+    jobs["row_bytes"] = -(-(width * sources["step"])[:, None] // sources["factors"][:, 1])
+    matrix, from_mean = looks["colour"] @ to_rgb, looks["from_mean"] @ to_rgb
+    matrix[..., 3] += from_mean[..., 3]
+    jobs["colour"], jobs["from_mean"] = matrix, from_mean[..., :3]
+
+    entries, starts, weights = build_taps(_axes(jobs, looks, sources, cubic).reshape(-1))
     jobs["row_taps"], jobs["column_taps"] = entries.reshape(-1, 2, 2, 3).swapaxes(0, 1)
     return Launch(jobs, np.concatenate(planes), starts, weights)
 
 
-def _set_source(jobs: NDArray[np.void], pictures: Pictures, looks: NDArray[np.void]) -> None:
-    jobs["transposed"], jobs["step"] = pictures.stream.transposed, pictures.step
-    jobs["row_bytes"] = pictures.plane_shapes[:2, 1]
-    matrix, from_mean = looks["colour"] @ pictures.to_rgb, looks["from_mean"] @ pictures.to_rgb
-    matrix[..., 3] += from_mean[..., 3]
-    jobs["colour"], jobs["from_mean"] = matrix, from_mean[..., :3]
+def _joined(parts: list[NDArray[np.void]]) -> NDArray[np.void]:
+    """As `np.concatenate`, which takes ten times as long to compare the parts' fields."""
+    return np.frombuffer(bytearray().join([each.tobytes() for each in parts]), parts[0].dtype)
 
 
-def _set_axes(
-    axes: NDArray[np.void], jobs: NDArray[np.void], pictures: Pictures, looks: NDArray[np.void]
-) -> None:
-    """Carry each box from the upright frame to the planes as they are stored."""
-    stream = pictures.stream
-    box, limits = looks["box"].copy(), looks["limits"].copy()
-    for axis, flipped in enumerate((stream.flip_y, stream.flip_x)):
-        if flipped:
-            box[:, axis] = stream.size[axis] - box[:, axis]
-            limits[:, axis] = stream.size[axis] - limits[:, axis, ::-1]
-    sizes = np.array([jobs["height"], jobs["width"]]).T
-    if stream.transposed:
-        box, limits, sizes = box[:, ::-1], limits[:, ::-1], sizes[:, ::-1]
+_GEOMETRY = np.dtype(
+    [
+        ("size", np.int64, 2),  # upright, as is the next
+        ("flipped", np.bool_, 2),
+        ("transposed", np.bool_),
+        ("step", np.int64),
+        (
+            "factors",
+            np.int64,
+            (2, 2),
+        ),  # of subsampling: stored rows or columns, then luma or chroma
+        ("centred", np.bool_),
+    ]
+)
 
-    down, across = pictures.subsampling
-    factors = np.array([[1, down], [1, across]])
-    shift = np.array([[0, 0], [0, 0 if pictures.centred_chroma else 0.5 - 0.5 / across]])
+
+def _geometry(pictures: Pictures) -> tuple[object, ...]:
+    stream, (down, across) = pictures.stream, pictures.subsampling
+    flipped, factors = (stream.flip_y, stream.flip_x), ((1, down), (1, across))
+    return stream.size, flipped, stream.transposed, pictures.step, factors, pictures.centred_chroma
+
+
+def _axes(
+    jobs: NDArray[np.void], looks: NDArray[np.void], sources: NDArray[np.void], cubic: bool
+) -> NDArray[np.void]:
+    """Carry each box from the upright frame to the planes: (N, rows or columns, luma or chroma)."""
+    box, limits, flipped = looks["box"], looks["limits"], sources["flipped"][..., None]
+    sizes, turned = np.array([jobs["height"], jobs["width"]]).T, sources["transposed"]
+    if flipped.any():
+        box = np.where(flipped, sources["size"][..., None] - box, box)
+        limits = np.where(flipped, sources["size"][..., None] - limits[..., ::-1], limits)
+    if turned.any():
+        for each in (box, limits, sizes):
+            each[turned] = each[turned, ::-1]
+
+    factors = sources["factors"]
+    shift = np.zeros(factors.shape)
+    shift[:, 1, 1] = ~sources["centred"] * (0.5 - 0.5 / factors[:, 1, 1])
+    axes = np.empty(factors.shape, AXIS)
     axes["begin"], axes["end"] = box[..., :1] / factors + shift, box[..., 1:] / factors + shift
     axes["low"], axes["high"] = limits[..., :1] // factors, -(-limits[..., 1:] // factors)
-    axes["size"], axes["sigma"] = sizes[..., None], looks["sigma"][:, None, None]
+    axes["size"], axes["sigma"], axes["cubic"] = (
+        sizes[..., None],
+        looks["sigma"][:, None, None],
+        cubic,
+    )
+    return axes

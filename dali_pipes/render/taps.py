@@ -55,6 +55,13 @@ def _blur_radius(axis: Any) -> int:
     return min(int(3 * axis.sigma + 0.5), axis.size - 1)
 
 
+@njit(nogil=True, error_model="numpy")
+def _same(one: Any, other: Any) -> bool:
+    places = one.begin == other.begin and one.end == other.end and one.size == other.size
+    limits = one.low == other.low and one.high == other.high
+    return places and limits and one.sigma == other.sigma and one.cubic == other.cubic
+
+
 @njit(nogil=True, error_model="numpy", cache=True)
 def build_taps(axes: Any) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]:
     """Return (n, 3) entries for the jobs, and the `starts` and `weights` of a `Launch`."""
@@ -68,6 +75,10 @@ def build_taps(axes: Any) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray
 
     start_at = weight_at = 0
     for n, axis in enumerate(axes):
+        if n and _same(axis, axes[n - 1]):  # as chroma's is when it is not subsampled
+            for column in range(3):
+                entries[n, column] = entries[n - 1, column]
+            continue
         first, last, resize = _resize(axis)
         size, radius = axis.size, _blur_radius(axis)
         bell, total = np.ones(2 * radius + 1), 0.0
@@ -91,4 +102,4 @@ def build_taps(axes: Any) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray
         entries[n, 0], entries[n, 1], entries[n, 2] = start_at, weight_at, count
         start_at += size
         weight_at += size * count
-    return entries, starts, weights[:weight_at]
+    return entries, starts[:start_at], weights[:weight_at]

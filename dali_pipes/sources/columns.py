@@ -212,7 +212,7 @@ def _by_name(table: Table, roles: Roles) -> Positions:
 
     if "path" not in positions:
         files = [i for i in free() if _holds_files(table.columns[i])]
-        choices = [i for i in called(*PATH_NAMES) if i in files][:1] or files
+        choices = [i for i in called(*PATH_NAMES) if i in files][:1] or called("path") or files
         choices = choices or called(*NAMES["path"])[:1]
         if len(choices) != 1:
             raise ask("which holds the paths is not clear", "path", choices)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from dali_pipes.kernels import cuda
-from dali_pipes.loaders import prefetch
+from dali_pipes.loaders import pair
 from dali_pipes.render.devices import CudaRenderer
 from tests import cuda_host
 
@@ -30,7 +30,7 @@ def pretend_gpu(monkeypatch):
 
     monkeypatch.setattr(cuda, "run_kernel", run_kernel)
     monkeypatch.setattr(cuda, "_kernel", lambda: None)
-    monkeypatch.setattr(prefetch, "renderer_for", CudaRenderer)
+    monkeypatch.setattr(pair, "renderer_for", CudaRenderer)
     monkeypatch.setattr(torch, "empty", unpinned)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, _: calls.recorded.append(t.shape))
     monkeypatch.setattr(torch.cuda, "Event", event)
