@@ -29,17 +29,33 @@ def loader(work: Work, workers: int, turns: Turns, **changes: Any) -> Callable[[
         "device": work.device,
         "threads": workers,
         "sampler": _Files(turns, len(work.paths)),
-        "frames": work.frames,
-        "window": None,  # as the peers draw: each view anywhere in the video
     }
-    if work.kind != "quadruple":
-        settings["views"] = [View("clip", speed=4 if work.kind == "clip" else "spread")]
-    made = dali_pipes.VideoPairLoader(work.paths, work.batch_size, **settings | changes)
+    source: list[Any] = work.paths
+    make: Any = dali_pipes.VideoPairLoader
+    if work.kind.endswith("text"):
+        source = [dali_pipes.Record(path, caption=f"file {n}") for n, path in enumerate(source)]
+        make = dali_pipes.VideoTextLoader
+    if work.kind == "image-text":
+        make, settings = dali_pipes.ImageTextLoader, settings | dali_pipes.presets.clip()
+    else:  # as the peers draw: each view anywhere in the video
+        settings |= {"frames": work.frames, "window": None}
+    if work.kind == "clip":
+        settings["views"] = [View("clip", speed=4)]
+    made: dict[int, Any] = {}
+
+    def batches() -> Batches:
+        for batch in made[turns.count]:
+            yield (
+                batch.clips.squeeze(1) if work.kind == "image-text" else batch.clips,
+                batch.video.tolist(),
+            )
+            del batch  # as a training step would have, before it asks for the next
 
     def one_pass() -> Batches:
-        for batch in made:
-            yield batch.clips, batch.video.tolist()
-            del batch  # as a training step would have, before it asks for the next
+        if turns.count not in made:  # a loader's length is fixed
+            made.clear()
+            made[turns.count] = make(source, work.batch_size, **settings | changes)
+        return batches()
 
     return one_pass
 

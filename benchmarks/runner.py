@@ -146,8 +146,9 @@ def serve() -> None:
             else:
                 assert one_pass is not None
                 turns.count, first, files, shapes = request["count"], 0.0, [], set()
-                for pixels, sources in one_pass():
-                    first = first or time.perf_counter() - began + built_in
+                asked, batches, began = began, one_pass(), time.perf_counter()
+                for pixels, sources in batches:
+                    first = first or time.perf_counter() - asked + built_in
                     files += sources
                     shapes.add((*pixels.shape, str(pixels.dtype), pixels.device.type))
                     del pixels

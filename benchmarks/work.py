@@ -87,4 +87,9 @@ CONTENDERS: dict[Kind, tuple[Contender, ...]] = {
     "quadruple": (*_OURS, *_VIDEO_PEERS, Contender("DALI stock", "peers.dali:videos", gpu=True)),
     "clip": (*_OURS, *_VIDEO_PEERS),
     "video-text": (*_OURS, *_VIDEO_PEERS),
+    "image-text": (
+        *_OURS,
+        Contender("Pillow", "peers.images:pillow"),
+        Contender("DALI stock", "peers.images:dali"),
+    ),
 }

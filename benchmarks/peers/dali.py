@@ -15,7 +15,7 @@ from dali_pipes.benchmarks.work import Batches, Turns, Work
 
 
 def _sometimes(probability: float, low: float, high: float, otherwise: float) -> Any:
-    chosen = fn.random.coin_flip(probability=probability, dtype=types.FLOAT)
+    chosen = fn.cast(fn.random.coin_flip(probability=probability), dtype=types.FLOAT)
     return chosen * fn.random.uniform(range=(low, high)) + (1 - chosen) * otherwise
 
 
@@ -36,11 +36,11 @@ def _view(clip: Any, donor: Any, size: int) -> Any:
     )
 
 
-@pipeline_def(prefetch_queue_depth=1)
+@pipeline_def
 def _quadruples(work: Work) -> Any:
     frames, size, gpu = work.frames, work.size, work.device != "cpu"
     read = fn.readers.video if gpu else fn.experimental.readers.video
-    video, file = read(
+    video, _ = read(
         device="gpu" if gpu else "cpu",
         filenames=work.paths,
         labels=list(range(len(work.paths))),
@@ -57,7 +57,7 @@ def _quadruples(work: Work) -> Any:
     )
     clips = (video[:frames], video[frames:], video[::2], video[1::2])
     views = [_view(clip, donors if j % 2 else None, size) for j, clip in enumerate(clips)]
-    return fn.stack(*views), file
+    return fn.stack(*views)
 
 
 def videos(work: Work, workers: int, turns: Turns) -> Callable[[], Batches]:
@@ -66,20 +66,17 @@ def videos(work: Work, workers: int, turns: Turns) -> Callable[[], Batches]:
         _quadruples(work, batch_size=work.batch_size, num_threads=2, device_id=gpu, seed=seed + 1)
         for seed in range(workers)
     ]
-    for pipeline in pipelines:
-        pipeline.build()
+    return passes(pipelines, work, turns)
+
+
+def passes(pipelines: list[Any], work: Work, turns: Turns) -> Callable[[], Batches]:
+    """Take batches from each pipeline in turn."""
 
     def one_pass() -> Batches:
-        # Each run is asked for within the pass, so that nothing is made between passes.
-        queue = list(itertools.islice(itertools.cycle(pipelines), turns.count // work.batch_size))
-        for pipeline in queue[:workers]:
-            pipeline.schedule_run()
-        for place, pipeline in enumerate(queue):
-            clips, _ = pipeline.share_outputs()
-            batch = torch.from_dlpack(clips.as_tensor())
-            pipeline.release_outputs()
-            if place + workers < len(queue):
-                pipeline.schedule_run()
-            yield batch, []
+        for pipeline in pipelines:  # what they made ahead between passes is not free
+            for _ in range(pipeline.prefetch_queue_depth):
+                pipeline.run()
+        order = itertools.islice(itertools.cycle(pipelines), turns.count // work.batch_size)
+        return ((torch.from_dlpack(pipeline.run()[0].as_tensor()), []) for pipeline in order)
 
     return one_pass
