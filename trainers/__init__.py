@@ -14,13 +14,19 @@ if TYPE_CHECKING:
     from dali_pipes.trainers.method import Method as Method
     from dali_pipes.trainers.optimizers import build_optimizer as build_optimizer
     from dali_pipes.trainers.optimizers import warmup_cosine as warmup_cosine
+    from dali_pipes.trainers.ranking import retrieval_scores as retrieval_scores
+    from dali_pipes.trainers.ranking import top_matches as top_matches
+    from dali_pipes.trainers.retrieval.commands import Retriever as Retriever
+    from dali_pipes.trainers.retrieval.losses import soft_margin_loss as soft_margin_loss
     from dali_pipes.trainers.rows import RowLoader as RowLoader
+    from dali_pipes.trainers.selection.rules import select_pairs as select_pairs
     from dali_pipes.trainers.settings import TrainSettings as TrainSettings
     from dali_pipes.trainers.video.loss import quadruple_loss as quadruple_loss
 
 _MODULES = {
     "GradientCache": "caching",
     "Method": "method",
+    "Retriever": "retrieval.commands",
     "RowLoader": "rows",
     "TrainSettings": "settings",
     "build_optimizer": "optimizers",
@@ -28,6 +34,10 @@ _MODULES = {
     "gather": "distributed",
     "mean_over_ranks": "distributed",
     "quadruple_loss": "video.loss",
+    "retrieval_scores": "ranking",
+    "select_pairs": "selection.rules",
+    "soft_margin_loss": "retrieval.losses",
+    "top_matches": "ranking",
     "warmup_cosine": "optimizers",
 }
 __all__ = list(_MODULES)

@@ -158,8 +158,13 @@ def encode_texts(
     device: torch.device,
     precision: str = "auto",
     batch_size: int = 128,
+    forward: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    """(N, D) float32 on the CPU, for N ≥ 1 texts. Ranks share the work, and each gets it all."""
+    """(N, D) float32 on the CPU, for N ≥ 1 texts. Ranks share the work, and each gets it all.
+
+    `forward` takes the tokens in place of `encoder`, which then only makes them.
+    """
+    forward = forward or encoder
     # Texts of one length together waste nothing on padding.
     order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
     own = order[rank() :: world_size()]
@@ -170,7 +175,7 @@ def encode_texts(
         for rows in batches:
             tokens = encoder.tokenize([texts[row] for row in rows.tolist()])
             with autocast(device, precision):
-                parts.append(encoder(**{k: v.to(device) for k, v in tokens.items()}).float().cpu())
+                parts.append(forward(**{k: v.to(device) for k, v in tokens.items()}).float().cpu())
             bar.advance(task)
     return collect(own, torch.cat(parts)[: len(own)])[1]
 

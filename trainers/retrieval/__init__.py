@@ -1,0 +1,1 @@
+"""Video-text retrieval that survives wrong captions."""

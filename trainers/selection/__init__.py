@@ -1,0 +1,1 @@
+"""Choosing which pairs of samples people should label."""
