@@ -1,7 +1,7 @@
 """How the ranks of a job talk before training: through torch's key-value store.
 
 No collective is used, so hours of indexing time nothing out, and ranks need not arrive together or
-make their loaders in step. Topics are therefore named by their content, never by a count.
+make their loaders in step. Loaders are therefore paired by their content, not by their order.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -24,6 +24,17 @@ _TELLING_SECONDS = 2
 
 def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+
+
+class Post(NamedTuple):
+    """One rank's word that it has a loader with certain facts."""
+
+    topic: str
+    """Which facts are compared with which."""
+    name: str
+    """Equal for equal facts."""
+    ticket: str
+    """Also tells apart the times that the ranks make the same loader."""
 
 
 class Board:
@@ -126,53 +137,59 @@ class Board:
         self.wait(lambda: self.everyone(topic), seconds)
         return set(map(int, self._read(f"{topic}/pool").split()))
 
-    def post(self, topic: str, facts: Facts) -> str:
-        """Say that this rank has a loader with these facts. Return their name."""
+    def post(self, topic: str, facts: Facts) -> Post:
         name = fingerprint(facts)
         if not self._store.check([f"facts/{name}"]):
             self._store.set(f"facts/{name}", zlib.compress(json.dumps(facts).encode(), 1))
-        self._store.set(f"latest/{topic}/{self._rank}", name)
+        # A ticket that some rank gave up waiting for is used again: that rank may have been alone.
+        stem = f"{name}#{self._error_key()}"
+        counter = f"{stem}/times/{self._rank}"
+        ticket = f"{stem}#{self.count(counter)}"
+        if self._has_reached(self._rank, ticket) and not self.count(f"{ticket}/given up"):
+            ticket = f"{stem}#{self._store.add(counter, 1)}"
+        self._store.set(f"latest/{topic}/{self._rank}", ticket)
         self.mark(name)
-        return name
+        self.mark(ticket)
+        return Post(topic, name, ticket)
 
-    def agree(self, topic: str, name: str, seconds: float) -> bool:
-        """Whether every rank has posted `name` in time.
+    def agree(self, post: Post, seconds: float) -> bool:
+        """Wait for the other ranks' posts. Return whether all have ever posted these facts.
 
         A rank that has not may only be late. But if it is waiting for facts that this one has not
         posted either, neither will ever be satisfied, and every rank raises.
         """
-        waiting = f"{self._error_key()}/waiting/{topic}"
+        waiting = f"{self._error_key()}/waiting/{post.topic}"
 
-        def agreed() -> bool:
-            if self.everyone(name):
+        def met() -> bool:
+            if self.everyone(post.ticket):
                 return True
-            if found := self._difference(waiting, name, unless_posted=True):
+            if found := self._difference(waiting, post, unless_posted=True):
                 self._report(f"the ranks' loaders differ: {found}. {ALONE}")
             return False
 
-        self._store.set(f"{waiting}/{self._rank}", name)
-        try:
-            return self.wait(agreed, seconds)
-        finally:
-            with suppress(dist.DistError):
-                self._store.set(f"{waiting}/{self._rank}", "")
+        self._store.set(f"{waiting}/{self._rank}", post.ticket)
+        if not self.wait(met, seconds):
+            self._store.add(f"{post.ticket}/given up", 1)
+        self._store.set(f"{waiting}/{self._rank}", "")
+        return self.everyone(post.name)
 
-    def nearest(self, topic: str, name: str) -> str:
-        """How `name` differs from what a rank that lacks it posted last, if that is known."""
-        return self._difference(f"latest/{topic}", name, unless_posted=False)
+    def nearest(self, post: Post) -> str:
+        """How `post` differs from the latest of a rank that lacks it, if that is known."""
+        return self._difference(f"latest/{post.topic}", post, unless_posted=False)
 
-    def _difference(self, folder: str, name: str, *, unless_posted: bool) -> str:
+    def _difference(self, folder: str, post: Post, *, unless_posted: bool) -> str:
         # Neighbours suffice: if any two ranks differ, two that are adjacent do.
         for other in ((self._rank + step) % self._size for step in (-1, 1)):
-            theirs = self._read(f"{folder}/{other}")
-            if not theirs or self._has_reached(other, name):
+            ticket = self._read(f"{folder}/{other}")
+            name = ticket.partition("#")[0]
+            if name in ("", post.name) or self._has_reached(other, post.ticket):
                 continue
-            if not (unless_posted and self._has_reached(self._rank, theirs)):
-                one, two = (
+            if not (unless_posted and self._has_reached(self._rank, ticket)):
+                ours, theirs = (
                     json.loads(zlib.decompress(self._store.get(f"facts/{each}")))
-                    for each in (name, theirs)
+                    for each in (post.name, name)
                 )
-                return differences(one, two, f"on rank {self._rank}", f"on rank {other}")
+                return differences(ours, theirs, f"on rank {self._rank}", f"on rank {other}")
         return ""
 
 

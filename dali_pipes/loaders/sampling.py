@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 import torch
@@ -80,6 +80,8 @@ class Sampling:
         sampler = None if self.sampler is None else f"{type(self.sampler).__name__} of {len(self)}"
         self.facts = self.settings | {"weights": weights, "sampler": sampler, "group_by": groups}
         """What decides the order, in JSON's types."""
+        if self.self_sharding:
+            self.facts["the sampler's num_replicas"] = int(cast(Any, self.sampler).num_replicas)
         self._given_weights = self._group_by = None
 
     @property

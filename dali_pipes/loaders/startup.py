@@ -125,7 +125,10 @@ class Startup:
         return post
 
     def _agree(self, board: Board, seconds: float) -> bool:
-        while self._unconfirmed and board.agree(self._unconfirmed[0], seconds):
-            del self._unconfirmed[0]
-            self.ranks.count_neighbours()
+        for post in self._unconfirmed.copy():
+            if board.agree(post, seconds):
+                self._unconfirmed.remove(post)
+                self.ranks.count_neighbours()
+            else:
+                seconds = 0
         return not self._unconfirmed
