@@ -145,10 +145,11 @@ def test_passes_after_break_and_set_epoch(clips, unbroken):
 
 def test_a_peek_or_a_whole_pass_inside_a_loop_does_not_disturb_it(clips, unbroken):
     loader, seen = tiny_loader(clips), []
+    first = real(islice(loader, 1))
     for step, batch in enumerate(loader):
         seen.append(checksum(batch))
         if step in (2, 4):
-            assert list(map(checksum, islice(loader, 1 if step == 2 else 99)))[0] == seen[0]
+            assert real(list(islice(loader, 1 if step == 2 else 99))[:1]) == first
         if step == 6:
             state = loader.state_dict()
     assert (seen, loader.epoch) == (unbroken[0], 1)

@@ -52,13 +52,7 @@ def real(batches):
     return [video for batch in batches for video in batch.video[~batch.filler].tolist()]
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    options = {"cwd": ROOT, "env": os.environ | OFFLINE} | options
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-
-
-def torchrun(processes, *arguments):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = run_python(*launcher, f"--nproc-per-node={processes}", *arguments)
-    assert result.returncode == 0, result.stderr[-6000:]
+    env = os.environ | OFFLINE
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
