@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from dali_pipes.trainers.caching import GradientCache as GradientCache
     from dali_pipes.trainers.distributed import gather as gather
     from dali_pipes.trainers.distributed import mean_over_ranks as mean_over_ranks
+    from dali_pipes.trainers.image_text.loss import CNInfoNCE as CNInfoNCE
+    from dali_pipes.trainers.image_text.loss import cn_info_nce as cn_info_nce
     from dali_pipes.trainers.loop import fit as fit
     from dali_pipes.trainers.method import Method as Method
+    from dali_pipes.trainers.multilingual.loss import weak_pair_loss as weak_pair_loss
     from dali_pipes.trainers.optimizers import build_optimizer as build_optimizer
     from dali_pipes.trainers.optimizers import warmup_cosine as warmup_cosine
     from dali_pipes.trainers.ranking import retrieval_scores as retrieval_scores
@@ -24,12 +27,14 @@ if TYPE_CHECKING:
     from dali_pipes.trainers.video.loss import quadruple_loss as quadruple_loss
 
 _MODULES = {
+    "CNInfoNCE": "image_text.loss",
     "GradientCache": "caching",
     "Method": "method",
     "Retriever": "retrieval.commands",
     "RowLoader": "rows",
     "TrainSettings": "settings",
     "build_optimizer": "optimizers",
+    "cn_info_nce": "image_text.loss",
     "fit": "loop",
     "gather": "distributed",
     "mean_over_ranks": "distributed",
@@ -39,6 +44,7 @@ _MODULES = {
     "soft_margin_loss": "retrieval.losses",
     "top_matches": "ranking",
     "warmup_cosine": "optimizers",
+    "weak_pair_loss": "multilingual.loss",
 }
 __all__ = list(_MODULES)
 
