@@ -24,7 +24,7 @@ def clip():
     return torch.from_numpy(np.stack(list(scene(3, 4, SHAPE)))).permute(0, 3, 1, 2)
 
 
-def looks_of(augment, count=1, size=(40, 56), shape=(*SHAPE, 1), views=(View("a"),)):
+def looks_of(augment, count=1, size=(40, 56), shape=(*SHAPE, 1), views=presets.TWO_VIEWS[:1]):
     return plan_looks(
         augment, views, size, Dice(np.arange(count), 7), np.array([shape] * count, float)
     )

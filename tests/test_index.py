@@ -163,5 +163,5 @@ def test_many_small_additions_are_merged(data, tmp_path, scanned):
 
 def test_an_index_that_cannot_be_written_says_what_to_do(data, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(DataError, match="cannot write the index in .*index="):
+    with pytest.raises(DataError, match=r"cannot write the index in .*index="):
         load(data, index=tmp_path / "file" / "index")

@@ -12,7 +12,17 @@ from dali_pipes.plan.random import Dice, permutation
 from dali_pipes.recipe import Recipe
 from tests.pictures import stream_of
 
-DEFAULTS = dict(frames=16, size=112, strides=(2, 4), fps=None, window=10, views=QUADRUPLE, augment=Augment(), interpolation="bilinear", single_shot=False)  # fmt: skip
+DEFAULTS = {
+    "frames": 16,
+    "size": 112,
+    "strides": (2, 4),
+    "fps": None,
+    "window": 10,
+    "views": QUADRUPLE,
+    "augment": Augment(),
+    "interpolation": "bilinear",
+    "single_shot": False,
+}
 
 
 def video(frames, rate=25.0, size=(240, 320), **more):

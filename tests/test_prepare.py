@@ -63,8 +63,10 @@ def test_turned_stretched_deep_and_uneven_videos(tmp_path):
         "turned.mov": "-c copy -metadata:s:v rotate=90",
         "turned.mp4": "-c copy -metadata:s:v rotate=270",
         "wide.mkv": "-vf setsar=3/2 -crf 10",
-        "deep.mp4": "-vf scale=out_color_matrix=bt709:out_range=pc -colorspace bt709 -color_range pc -pix_fmt yuv444p10le -crf 10",
-        "uneven.mkv": "-vf settb=1/1000,setpts=N*20+N*N -fps_mode passthrough -enc_time_base 1/1000 -crf 10",
+        "deep.mp4": "-vf scale=out_color_matrix=bt709:out_range=pc -colorspace bt709 "
+        "-color_range pc -pix_fmt yuv444p10le -crf 10",
+        "uneven.mkv": "-vf settb=1/1000,setpts=N*20+N*N -fps_mode passthrough "
+        "-enc_time_base 1/1000 -crf 10",
         "one.mp4": "-frames:v 1 -crf 10",
     }.items():
         subprocess.run(

@@ -17,6 +17,8 @@ _FAMILIES = {  # each may be installed only once, for its builds share a folder
 _OTHERS = ("dali-pipes", "torch", "numpy", "numba", "av")
 _TOLERANCE = 6  # levels of 255; a wrong frame is off by 12, and a wrong colour matrix by more
 _FRAMES = 16
+_KERNELS = {"cpu": "Numba", "cuda": "CUDA"}
+_CODECS = {"libx264": "H.264", "libx265": "HEVC", "libvpx-vp9": "VP9"}
 
 
 def doctor() -> None:
@@ -43,8 +45,8 @@ def installation_problems(installed: dict[str, str]) -> Iterator[str]:
             yield f"{usual} is missing. Run: pip install {usual}"
         elif len(found) > 1:
             yield (
-                f"{' and '.join(found)} overwrite each other. Run: pip uninstall {' '.join(found)}, "
-                "then install the one for your driver's CUDA"
+                f"{' and '.join(found)} overwrite each other. "
+                f"Run: pip uninstall {' '.join(found)}, then install the one for your CUDA"
             )
     if "cupy-cuda12x" in installed and "nvidia-cuda-nvrtc-cu12" not in installed:
         yield "CuPy has no compiler. Run: pip install nvidia-cuda-nvrtc-cu12"
@@ -68,11 +70,12 @@ def _run_checks() -> Iterator[str]:
         gpu = torch.cuda.get_device_properties(0)
         print(f"GPU: {torch.cuda.device_count()} × {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
         checks += [("cuda", "ffmpeg", "libx264")]
-        checks += [("cuda", "dali", codec) for codec in ("libx264", "libx265", "libvpx-vp9")]
+        checks += [("cuda", "dali", codec) for codec in _CODECS]
         if not _loads("libnvcuvid.so.1"):
             yield (
                 "NVDEC's libnvcuvid.so.1 is missing, so FFmpeg will decode. Install the driver's "
-                "decode library; in a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
+                "decode library; in a container, set "
+                "NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
             )
     elif Path("/proc/driver/nvidia").exists():
         yield (
@@ -83,7 +86,7 @@ def _run_checks() -> Iterator[str]:
         print("GPU: none, so FFmpeg and the Numba kernel will do the work")
 
     for device, decoder, codec in checks:
-        title = f"{decoder} ({codec.removeprefix('lib')}) with the {'CUDA' if device == 'cuda' else 'Numba'} kernel"
+        title = f"{decoder} decoder and {_KERNELS[device]} kernel, on {_CODECS[codec]}"
         try:
             error_levels = known_answer_error(device, decoder, codec)
             if error_levels > _TOLERANCE:
@@ -102,7 +105,7 @@ def _loads(library: str) -> bool:
 
 
 def known_answer_error(device: str, decoder: str, codec: str) -> float:
-    """Load videos whose flat colours tell their frames' numbers. Return the worst error in levels."""
+    """Load videos whose flat colours tell their frames' numbers. Return the worst error."""
     import numpy as np
     import torch
 

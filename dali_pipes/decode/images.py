@@ -1,4 +1,4 @@
-"""DALI's image decoder, with its rotation and noise: nvJPEG on a GPU, and the same graph on a CPU."""
+"""DALI's image decoder, rotation and noise: nvJPEG on a GPU, and the same graph on a CPU."""
 
 import io
 import zlib

@@ -55,7 +55,7 @@ class DamagedIndex(Exception):
 
 
 class Store:
-    """The segments of one folder, and of a second that is only read: one that came with the data."""
+    """The segments of one folder, and of one that came with the data, which is only read."""
 
     def __init__(self, folder: Path, shipped: Path | None = None) -> None:
         self.folder = folder / f"v{VERSION}"

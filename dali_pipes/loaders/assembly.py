@@ -106,10 +106,8 @@ class Assembly:
 
     def _begin(self) -> None:
         shop, recipe = self._shop, self._shop.recipe
-        shape = (self._size, len(recipe.views), *shop.output.shape(recipe.frames, recipe.size))
-        self._clips = shop.renderer.new_clips(shape, shop.output.dtype)
-        self._jobs = shop.output.jobs_for(self._clips)
-        self._tile_jobs = np.zeros(self._jobs.shape, JOB)
+        self._clips: torch.Tensor | None = None
+        self._tile_jobs = np.zeros((self._size, len(recipe.views)), JOB)
         self._tiles = []
         for view, noise in recipe.noises.items():
             shape = (self._size, *TILES.shape(1, noise.tile_size(recipe.size)))
@@ -142,7 +140,6 @@ class Assembly:
             None if spans is None else spans[samples],
         )
         self._plan, donors = plan, plan.donors
-        add_noise(self._jobs, self._tile_jobs, donors.weight[:size])
 
         positions = np.searchsorted(shop.videos.usable, samples)
         facts = {
@@ -298,14 +295,30 @@ class Assembly:
         return decoded
 
     def _render(self, ready: dict[int, Pictures]) -> None:
-        plan, clips = self._plan, []
-        for row, pictures in ready.items():
+        if not ready:
+            return
+        plan, clips, rows = self._plan, [], list(ready)
+        jobs = self._clip_jobs()[rows]
+        add_noise(jobs, self._tile_jobs[rows], plan.donors.weight[rows])
+        for own, (row, pictures) in zip(jobs, ready.items(), strict=True):
             # A still that was altered for each view on its own comes as one frame a view.
             altered = len(pictures.frames) > len(self._wanted[row].frames)
             frames = pictures.frames[:, None] if altered else plan.frame_index[row]
-            clips.append(Clips(pictures, self._jobs[row], plan.looks[row], frames))
+            clips.append(Clips(pictures, own, plan.looks[row], frames))
         self._launch(clips, cubic=self._shop.recipe.interpolation == "bicubic")
-        self._missing[list(ready)] = False
+        self._missing[rows] = False
+
+    def _clip_jobs(self) -> np.ndarray:
+        """The tensor is made as late as can be: by then the caller may have dropped another."""
+        shop, recipe = self._shop, self._shop.recipe
+        with self._lock:
+            if self._clips is None:
+                clip = shop.output.shape(recipe.frames, recipe.size)
+                self._clips = shop.renderer.new_clips(
+                    (*self._tile_jobs.shape, *clip), shop.output.dtype
+                )
+                self._jobs = shop.output.jobs_for(self._clips)
+        return self._jobs
 
     def _launch(self, clips: list[Clips], *, cubic: bool) -> None:
         """Returns when the kernel has finished, so the decoded frames may then be freed."""
@@ -319,7 +332,7 @@ class Assembly:
         arrays |= {} if labels is None else {"label": labels[self._samples]}
         values: dict[str, Any] = {"label": None, "views": tuple(v.name for v in shop.recipe.views)}
         values |= {name: torch.from_numpy(a).to(shop.renderer.device) for name, a in arrays.items()}
-        batch = PairBatch(clips=self._clips, **values)
+        batch = PairBatch(**values | {"clips": self._clips})
         if shop.finish:
             batch = shop.finish(batch, self._samples, Dice(self._picks.draws, *self._key))
         del self._clips, self._tiles, self._wanted

@@ -46,7 +46,7 @@ class ImageBatch(TextBatch):
 
 
 class ImageTextLoader(VideoTextLoader):
-    """Yields an `ImageBatch`. It takes `VideoTextLoader`'s keywords but those about time, and these.
+    """Yields an `ImageBatch`. Beside `VideoTextLoader`'s keywords, less those of time, it takes:
 
     Args:
         rotate: Each view is turned by up to this many degrees either way, before it is cropped.
