@@ -125,15 +125,15 @@ def compare(
     with ExitStack() as stack:
         for contender in CONTENDERS[work.kind]:
             name = contender.name
-            if contender.is_peer and peers is not None:
-                if not any(word.lower() in name.lower() for word in peers):
-                    continue
+            named = peers is None or any(word.lower() in name.lower() for word in peers)
+            if contender.is_peer and not named:
+                continue
             with excusing(name):
                 if contender.gpu and work.device == "cpu":
                     raise Unavailable("it needs a GPU")
                 say(f"{title}: checking and tuning {name}")
-                with closing(Runner(contender)) as runner:
-                    result.figures[name], failed = _tune(runner, work, cores, seconds)
+                runners[name] = stack.enter_context(closing(Runner(contender)))
+                result.figures[name], failed = _tune(runners[name], work, cores, seconds)
                 result.left_out |= {work.paths[file]: name for file in failed}
 
         result.work = work = replace(
@@ -142,10 +142,7 @@ def compare(
         for name, figures in list(result.figures.items()):
             with excusing(name):
                 say(f"{title}: warming up {name}")
-                (contender,) = (each for each in CONTENDERS[work.kind] if each.name == name)
-                runners[name] = stack.enter_context(closing(Runner(contender)))
-                runners[name].build(work, figures.workers)
-                warm = runners[name].run_watched(figures.count)
+                warm = runners[name].build_and_watch(work, figures.workers, figures.count)
                 figures.host_bytes, figures.gpu_bytes = warm["host_bytes"], warm["gpu_bytes"]
 
         for repeat in range(repeats):

@@ -100,8 +100,8 @@ def estimate(result: Comparison, rate: float) -> str:
     cores = math.ceil(rate * statistics.median(ours.cpu_seconds))
     gpus = f"{math.ceil(rate / ours.rate)} such GPUs and " * (result.work.device != "cpu")
     return (
-        f"Estimate, not a measurement: {rate:g} a second would take about {gpus}{cores} such cores, "
-        "if the cost of a sample holds and storage keeps up."
+        f"Estimate, not a measurement: {rate:g} a second would take about {gpus}{cores} such "
+        "cores, if the cost of a sample holds and storage keeps up."
     )
 
 
@@ -116,7 +116,7 @@ def as_json(result: Comparison) -> dict[str, Any]:
 
 
 def plot(results: Sequence[Comparison], caption: str, path: Path) -> None:
-    """A bar for each contender, with its spread. Writing alone would dwarf them, and is left out."""
+    """A bar for each contender, with its spread. Writing alone would dwarf the others."""
     from matplotlib.figure import Figure
 
     bars = [

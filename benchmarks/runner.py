@@ -47,7 +47,6 @@ class Runner:
 
     def __init__(self, contender: Contender) -> None:
         self.contender = contender
-        self._shared_before = _bytes_in("/proc/meminfo", "Shmem")
         environment = dict(os.environ)
         if "torchcodec" in contender.name:
             places = [_ffmpeg_links().name, os.environ.get("LD_LIBRARY_PATH")]
@@ -78,13 +77,14 @@ class Runner:
         before = self._cpu_seconds()
         return self._ask(count=count) | {"cpu_seconds": self._cpu_seconds() - before}
 
-    def run_watched(self, count: int) -> dict[str, Any]:
-        """As `run`, with the peak of the memory that it holds. Watching slows it.
+    def build_and_watch(self, work: Work, workers: int, count: int) -> dict[str, Any]:
+        """As `build` and `run`, with the peak of the memory that it holds. Watching slows it.
 
         That is its processes' own pages, and the shared memory in which batches travel between
         them. Files that are only mapped, such as libraries, do not count.
         """
-        peak, done = 0, threading.Event()
+        self.build(work, workers)
+        peak, done, before = 0, threading.Event(), _bytes_in("/proc/meminfo", "Shmem")
 
         def watch() -> None:
             nonlocal peak
@@ -94,9 +94,7 @@ class Runner:
                         _bytes_in(f"/proc/{each.pid}/smaps_rollup", "Pss_Anon")
                         for each in self._family()
                     )
-                    peak = max(
-                        peak, private + _bytes_in("/proc/meminfo", "Shmem") - self._shared_before
-                    )
+                    peak = max(peak, private + _bytes_in("/proc/meminfo", "Shmem") - before)
 
         watcher = threading.Thread(target=watch)
         watcher.start()
@@ -130,7 +128,7 @@ def serve() -> None:
     )  # more workers are tried on purpose
     import torch
 
-    turns, built_in, gpu_free = Turns(0), 0.0, 0
+    turns, built_in, gpu_free, gpu_held = Turns(0), 0.0, 0, 0
     for line in sys.stdin:
         request, began = json.loads(line), time.perf_counter()
         answer: dict[str, Any] = {}
@@ -140,11 +138,12 @@ def serve() -> None:
                 build = getattr(import_module(f"dali_pipes.benchmarks.{module}"), name)
                 work = Work(**request["work"])
                 gpu, turns.count, one_pass = work.device != "cpu", work.batch_size, None
-                gpu_free = torch.cuda.mem_get_info(work.device)[0] if gpu else 0
                 one_pass = partial(build, *request["options"])(work, request["workers"], turns)
                 built_in = time.perf_counter() - began
             else:
                 assert one_pass is not None
+                if gpu:  # the others may have taken or freed some meanwhile
+                    gpu_free = torch.cuda.mem_get_info(work.device)[0] + gpu_held
                 turns.count, first, files, shapes = request["count"], 0.0, [], set()
                 asked, batches, began = began, one_pass(), time.perf_counter()
                 for pixels, sources in batches:
@@ -157,9 +156,8 @@ def serve() -> None:
                 answer = {"seconds": time.perf_counter() - began, "first_batch_seconds": first}
                 answer |= {"files": sorted(set(files)), "shapes": list(shapes)}
                 # Every allocator here keeps what it once needed, so the level now is the peak.
-                answer["gpu_bytes"] = (
-                    gpu_free - torch.cuda.mem_get_info(work.device)[0] if gpu else 0
-                )
+                gpu_held = gpu_free - torch.cuda.mem_get_info(work.device)[0] if gpu else 0
+                answer["gpu_bytes"] = gpu_held
         except ModuleNotFoundError as error:
             answer = {"error": f"{error.name} is not installed"}
         except Exception as error:

@@ -1,4 +1,4 @@
-"""How the loader's rate grows with threads and with ranks, and how long a real step waits for it."""
+"""How the loader's rate grows with threads and ranks, and how long a real step waits for it."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -18,7 +18,7 @@ from dali_pipes.sources import ListOptions, read_catalog
 
 
 class Results:
-    """Prints each result, and keeps `bench.json`, `bench.md` and `bench.png` in a folder current."""
+    """Prints each result, and keeps `bench.json`, `bench.md` and `bench.png` up to date."""
 
     def __init__(self, folder: Path, device: str) -> None:
         self._folder, self._machine = folder, report.machine(device)
@@ -106,7 +106,9 @@ def run(
         for name in workloads:
             if name in get_args(Kind):
                 work = work_of(name)  # type: ignore[arg-type]
-                title = f"{name}: {len(work.paths)} files, size {work.size}, batches of {work.batch_size}"
+                title = (
+                    f"{name}: {len(work.paths)} files, size {work.size}, batch {work.batch_size}"
+                )
                 result = compare(
                     title, work, peers=peers, repeats=repeats, seconds=seconds, say=say
                 )

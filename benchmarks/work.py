@@ -32,7 +32,7 @@ class Work:
 
 
 class Turns:
-    """A sampler that goes round the files. Each pass takes `count` turns, from where the last ended."""
+    """A sampler that goes round the files: `count` turns a pass, from where the last ended."""
 
     def __init__(self, count: int) -> None:
         self.count, self._next = count, 0
@@ -46,7 +46,7 @@ class Turns:
 
 
 Batches = Iterable[tuple["torch.Tensor", list[int]]]
-"""Each pass yields pixels, and the position in `paths` of each sample's file: ~position if it failed."""
+"""Pixels, and the position in `paths` of each sample's file: ~position if it failed."""
 
 Build = Callable[[Work, int, Turns], Callable[[], Batches]]
 """Takes the work, a number of workers and the turns. Returns what makes one pass."""
@@ -55,7 +55,7 @@ Build = Callable[[Work, int, Turns], Callable[[], Batches]]
 class Contender(NamedTuple):
     name: str
     build: str
-    """A `Build` under `dali_pipes.benchmarks`, as "module:function". It is imported in its own process."""
+    """A `Build` in this package, as "module:function". Only its own process imports it."""
     options: tuple[str, ...] = ()
     """Passed to it before the others."""
     gpu: bool | None = None
