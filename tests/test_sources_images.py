@@ -87,6 +87,7 @@ def test_karpathy_trains_on_restval(tmp_path):
     [
         ("", "{name}#{n}\t{text}"),
         ("", "{name}#{n} {text}"),
+        ("", "{text}\t{name}#{n}"),
         ("", "{name}#enc#{n} {text}"),
         ("", "{name}#{n}|{text}"),
         ("", "{name}#{n},{quoted}"),

@@ -14,7 +14,7 @@ from dali_pipes.sources.datasets import Reading, captions_by_id
 from dali_pipes.sources.entries import Entries, split_in, split_key
 from dali_pipes.sources.folders import list_folder
 from dali_pipes.sources.languages import file_language, in_languages, tagged
-from dali_pipes.sources.media import IMAGE_SUFFIXES, TOKEN
+from dali_pipes.sources.media import IMAGE_SUFFIXES, TOKEN, is_media
 from dali_pipes.sources.roles import Roles
 from dali_pipes.sources.tables import Table, from_records, numbered_lines, open_text
 from dali_pipes.sources.text import read_text
@@ -47,22 +47,26 @@ def annotated(document: Any, reading: Reading) -> Entries | None:
         pairs = zip(folders, entries.paths, strict=True)
         entries.paths = [os.path.join(str(folder or ""), name) for folder, name in pairs]
     # What is left of COCO's validation images is trained on by everyone who uses these splits.
-    entries.splits = entries.splits and ["train" if s == "restval" else s for s in entries.splits]
+    entries.splits = entries.splits and [
+        "train" if name.casefold() == "restval" else name for name in entries.splits
+    ]
     return entries
 
 
-def are_tokens(table: Table) -> bool:
-    """Whether rows start with Flickr's `name.jpg#0`."""
-    return bool(len(table) and TOKEN.search(str(table.columns[0][0])))
+def token_column(table: Table) -> int | None:
+    """The column whose cells are like Flickr's `name.jpg#0`, if any."""
+    firsts = (column[0] if column else None for column in table.columns)
+    return next((i for i, x in enumerate(firsts) if is_media(x) and TOKEN.search(str(x))), None)
 
 
 def flickr_tokens(table: Table, reading: Reading) -> Entries:
     """`name.jpg#0` and a caption. Flickr8k-CN's `name.jpg#zhc#0` also gives the language."""
-    roles = reading.roles
+    roles, place = reading.roles, token_column(table) or 0
     if len(table.columns) > 1 and not (table.header or roles.order):
-        roles = Roles(("path", "caption"))
-    tokens = list(map(TOKEN.search, table.columns[0]))
-    table.columns[0] = [TOKEN.sub("", name) for name in table.columns[0]]
+        roles = Roles(("caption", "path") if place else ("path", "caption"))
+    names = [str(name or "") for name in table.columns[place]]
+    tokens = list(map(TOKEN.search, names))
+    table.columns[place] = [TOKEN.sub("", name) for name in names]
     entries = to_entries(table, reading.base, roles)
     if entries.captions:
         tags = [token and token[1] for token in tokens]

@@ -82,7 +82,7 @@ def _read_table(table: Table, reading: Reading) -> Entries:
             return datasets.webvid(table, reading)
         if {"id", "template"} <= names:
             return datasets.something_something(table, reading)
-    if images.are_tokens(table):
+    if images.token_column(table) is not None:
         entries = images.flickr_tokens(table, reading)
     elif {"commentnumber", "comment"} <= names and not roles.order:
         entries = images.flickr_comments(table, reading)

@@ -23,6 +23,6 @@ ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 def is_media(cell: object) -> bool:
     """Whether a table's cell is the path of a video or an image."""
-    return (
-        isinstance(cell, str) and cell.lower().endswith(MEDIA_SUFFIXES) and not ADDRESS.match(cell)
-    )
+    if not isinstance(cell, str) or ADDRESS.match(cell):
+        return False
+    return TOKEN.sub("", cell).lower().endswith(MEDIA_SUFFIXES)
