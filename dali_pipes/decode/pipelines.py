@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-_MOST_ON_A_GPU = 8  # an H100 has seven NVDEC engines and seven for JPEG
-_THREADS_ON_A_GPU = 4
+MOST_ON_A_GPU = 8  # an H100 has seven NVDEC engines and seven for JPEG
+THREADS_ON_A_GPU = 4
 
 
 class Pipelines:
@@ -20,7 +20,7 @@ class Pipelines:
         self._device, self._batch_size, self._graph = device, batch_size, graph
         self.gpu = device.type == "cuda"
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        for _ in range(_MOST_ON_A_GPU if self.gpu else 1024):
+        for _ in range(MOST_ON_A_GPU if self.gpu else 1024):
             self._idle.put(None)
 
     def run(self, **inputs: Any) -> Sequence[Any]:
@@ -40,7 +40,7 @@ class Pipelines:
 
         pipeline = Pipeline(
             batch_size=self._batch_size,
-            num_threads=_THREADS_ON_A_GPU if self.gpu else 1,
+            num_threads=THREADS_ON_A_GPU if self.gpu else 1,
             device_id=self._device.index if self.gpu else None,
             prefetch_queue_depth=1,
             exec_dynamic=True,  # outputs are the caller's, and outlive the next run

@@ -27,7 +27,7 @@ from dali_pipes.sources import Source
 
 _IMAGE = (View("image"),)
 _LAYOUTS = {"CHW": "TCHW", "HWC": "THWC"}
-_OF_VIDEOS = ("frames", "strides", "fps", "window", "single_shot", "decoder")
+_OF_VIDEOS = ("frames", "strides", "fps", "window", "single_shot", "decoder", "ffmpeg_share")
 
 
 @dataclass(repr=False, eq=False)

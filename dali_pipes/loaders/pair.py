@@ -54,6 +54,7 @@ class VideoPairLoader:
         transform: Called on each finished batch, in the caller's thread. Its result is yielded.
         device: "auto" is this rank's GPU if there is one.
         decoder: "auto" uses DALI on a GPU where it is exact. "dali" uses it wherever it can.
+        ffmpeg_share: The share of DALI's files that FFmpeg takes, so that idle cores help.
         drop_last: Otherwise the last step is short, and made equal on all ranks with filler.
         repeats: Times that each video comes in an epoch, each with its own clips.
         weights: Draw with replacement: "balanced" classes, a function of the path, or a weight for
@@ -93,6 +94,7 @@ class VideoPairLoader:
         transform: Callable[[Any], Any] | None = None,
         device: str | torch.device = "auto",
         decoder: Decoder = "auto",
+        ffmpeg_share: float = 0,
         seed: int = 0,
         shuffle: bool = True,
         drop_last: bool = True,
@@ -136,6 +138,7 @@ class VideoPairLoader:
         choose_device(device)
         self._transform, self._device = transform, device
         self._decoder = checks.one_of("decoder", decoder, get_args(Decoder))
+        self._ffmpeg_share = checks.number("ffmpeg_share", ffmpeg_share, 0, 1)
         self._threads = None if threads is None else checks.whole("threads", threads)
         self._prefetch = None if prefetch is None else checks.whole("prefetch", prefetch)
         self._memory = int(checks.number("memory", memory, 1 << 20))
@@ -308,7 +311,7 @@ class VideoPairLoader:
         )
 
     def _decoders(self, renderer: Renderer) -> Decoders:
-        return Router(self._videos, self._decoder, renderer, self._meter)
+        return Router(self._videos, self._decoder, self._ffmpeg_share, renderer, self._meter)
 
     def _finish(self) -> Finish | None:
         """What a subclass adds to each batch. It must not refer to the loader."""

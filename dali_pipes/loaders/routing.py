@@ -89,8 +89,11 @@ class Router:
 
     most_at_once = dali.MOST_VIDEOS
 
-    def __init__(self, videos: Videos, choice: Decoder, renderer: Renderer, meter: Meter) -> None:
+    def __init__(
+        self, videos: Videos, choice: Decoder, ffmpeg_share: float, renderer: Renderer, meter: Meter
+    ) -> None:
         self._videos, self._choice, self._renderer, self._meter = videos, choice, renderer, meter
+        self._ffmpeg_share = ffmpeg_share
         self._gpu = renderer.device.type == "cuda"
         self._dali = dali.DaliDecoder(renderer.device)
         self._trusted: dict[int, bool] = {}
@@ -100,6 +103,8 @@ class Router:
 
     def uses_dali(self, sample: int, entry: Entry) -> bool:
         if self._choice == "ffmpeg" or (self._choice == "auto" and not self._gpu):
+            return False
+        if int(self._videos.keys[sample]) >> 32 < self._ffmpeg_share * 2**32:  # by its name's hash
             return False
         if obstacle := dali.obstacle(entry, gpu=self._gpu, any_colour=self._choice == "dali"):
             if self._choice == "dali":
