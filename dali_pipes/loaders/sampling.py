@@ -31,7 +31,7 @@ _LENGTH_CELL = 1.1  # the ratio of the longest to the shortest
 def digest(*arrays: NDArray[Any] | None) -> str:
     hasher = hashlib.sha256()
     for array in arrays:
-        hasher.update(b"" if array is None else np.ascontiguousarray(array).view(np.uint8))
+        hasher.update(b"" if array is None else np.ascontiguousarray(array).data)
     return hasher.hexdigest()[:16]
 
 

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from dali_pipes.errors import DataError
 from dali_pipes.index.videos import Videos
 from dali_pipes.loaders.board import ALONE, Board, Facts, Post, RankError, fingerprint
@@ -76,12 +78,11 @@ class Startup:
     def compare_usable(self, videos: Videos, sampling: Facts) -> None:
         """After indexing."""
         if board := self.ranks.board:
-            skipped = sorted(videos.reasons)[:_MOST_NAMES]
+            bad = np.array(sorted(videos.reasons), np.int64)
+            skipped = bad[~videos.is_usable(bad)][:_MOST_NAMES]  # not damage met while loading
             facts = sampling | {
                 "settings": self._settings.name,
-                "skipped files": [
-                    videos.catalog.names[each] for each in skipped if not videos.is_usable(each)
-                ],
+                "skipped files": [videos.catalog.names[each] for each in skipped],
                 "the checksum of the usable files": digest(videos.usable),
             }
             self._post(board, self._settings.name, facts)
