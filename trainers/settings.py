@@ -142,6 +142,9 @@ class EmbedSettings(Settings):
     root: Location | None = Field(None, description="The folder that a list's paths start from.")
     split: str | None = Field(None, description="The split to take from an annotation file.")
     classes: Location | None = Field(None, description="A file of class names, in label order.")
+    columns: str | None = Field(None, description="A table's columns, as caption=text_en.")
+    encoding: str | None = Field(None, description="Of a list, if it is not UTF-8.")
+    texts: bool = Field(False, description="For embed with an image run: DATA is lines of text.")
     clips: int = Field(10, ge=1, description="Clips averaged for each video.")
     crops: Literal[1, 3] = Field(1, description="Crops of each clip.")
     batch_size: int = Field(8, ge=1, description="Samples at once, on each rank.")
@@ -155,6 +158,10 @@ class EvaluateSettings(EmbedSettings):
     split: str | None = Field(None, description="The split to take from --test.")
     train_split: str | None = Field(None, description="The split to take from --train.")
     probe_c: float = Field(1.0, gt=0, description="The linear probe's inverse regularisation.")
+    task: Literal["auto", "classification", "regression"] = Field(
+        "auto", description="Of an image run's head. auto is regression if a target has a fraction."
+    )
+    gallery: int = Field(10, ge=2, description="Candidates for each query of a multilingual run.")
     finetune_epochs: int = Field(0, ge=0, description="Also fine-tune the whole encoder.")
     finetune_batch_size: int = Field(32, ge=2, description="Videos in a step, on each rank.")
     finetune_learning_rate: float = Field(1e-3, gt=0, description="AdamW's, at a batch of 256.")

@@ -57,7 +57,7 @@ def evaluation_loader(
         index=asked.index or trained.index,
         device=device,
         **presets.evaluation(asked.clips, asked.crops, stride=trained.strides[0]),
-        **asked.model_dump(include={"root", "split", "classes"}) | keywords,
+        **asked.model_dump(include={"root", "split", "classes", "columns", "encoding"}) | keywords,
     )
 
 
