@@ -41,21 +41,13 @@ def loader(work: Work, workers: int, turns: Turns, **changes: Any) -> Callable[[
         settings |= {"frames": work.frames, "window": None}
     if work.kind == "clip":
         settings["views"] = [View("clip", speed=4)]
-    made: dict[int, Any] = {}
-
-    def batches() -> Batches:
-        for batch in made[turns.count]:
-            yield (
-                batch.clips.squeeze(1) if work.kind == "image-text" else batch.clips,
-                batch.video.tolist(),
-            )
-            del batch  # as a training step would have, before it asks for the next
+    made = make(source, work.batch_size, **settings | changes)
 
     def one_pass() -> Batches:
-        if turns.count not in made:  # a loader's length is fixed
-            made.clear()
-            made[turns.count] = make(source, work.batch_size, **settings | changes)
-        return batches()
+        for batch in made:
+            views = batch.clips.squeeze(1) if work.kind == "image-text" else batch.clips
+            yield views, batch.video.tolist()
+            del batch, views  # as a training step would have, before it asks for the next
 
     return one_pass
 

@@ -11,12 +11,10 @@ from numba import njit
 from numpy.typing import NDArray
 
 from dali_pipes.kernels import lanes
-from dali_pipes.kernels.lanes import LANES, load, load_bytes, read_float, splat, store
+from dali_pipes.kernels.lanes import LANES, inner, load, load_bytes, read_float, splat, store
 from dali_pipes.kernels.launch import FLOAT32, PROBE, UINT8, Launch
 
 VECTOR = 4 * LANES  # bytes
-
-_step = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def render(launch: Launch) -> None:
@@ -24,12 +22,12 @@ def render(launch: Launch) -> None:
     _render(*launch)
 
 
-@_step
+@inner
 def _whole_vectors(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
 
 
-@_step
+@inner
 def _sum_rows(out: int, row: int, stride: int, weights: int, taps: int, count: int) -> None:
     """Apply one output row's vertical taps to `count` bytes, reading none beyond them."""
     x = 0
@@ -60,7 +58,7 @@ def _sum_rows(out: int, row: int, stride: int, weights: int, taps: int, count: i
         store(out + 4 * narrow, splat(total))
 
 
-@_step
+@inner
 def _sum_columns(
     out: int, columns: int, stride: int, starts: NDArray[np.int32], weights: int, taps: int
 ) -> None:
@@ -77,7 +75,7 @@ def _sum_columns(
         store(out + j * VECTOR, b)
 
 
-@_step
+@inner
 def _finish_row(
     job: Any, colour: int, planes: int, gap: int, noise: int, count: int, out: int, spare: int
 ) -> None:
@@ -118,7 +116,7 @@ def _finish_row(
         lanes.copy_bytes(out, spare, 3 * count * size)
 
 
-@_step
+@inner
 def _fill_colour(
     colour: NDArray[np.float32],
     job: Any,
@@ -146,7 +144,7 @@ def _fill_colour(
             colour[4 * channel + 3] += job.from_mean[channel, plane] * total / (PROBE * PROBE)
 
 
-@_step
+@inner
 def _fill_noise(noise: NDArray[np.float32], job: Any) -> None:
     """Repeat the weighted tile across the output's width, as (tile row, channel, column)."""
     pitch = _whole_vectors(job.width)

@@ -15,8 +15,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from dali_pipes.kernels import lanes
-from dali_pipes.kernels.cpu import _step
-from dali_pipes.kernels.lanes import LANES
+from dali_pipes.kernels.lanes import LANES, inner
 from dali_pipes.kernels.mix_rows import add_scaled, gather, pointer
 from dali_pipes.kernels.mix_task import Strided, Taps, pack
 
@@ -60,7 +59,7 @@ def share_out(work: Callable[[int, int], None], count: int, threads: int) -> Non
         list(others)
 
 
-@_step
+@inner
 def _locate(task: Any, operand: Any, plane: int) -> int:
     address = operand.address
     for axis in range(3, task.rank):
@@ -69,19 +68,19 @@ def _locate(task: Any, operand: Any, plane: int) -> int:
     return address
 
 
-@_step
+@inner
 def _value(task: Any, operand: Any, plane: int) -> float:
     return pointer(_locate(task, operand, plane), 0.0)[0] if operand.address else operand.value
 
 
-@_step
+@inner
 def _add_row(
     target: int, base: int, scale: Any, source: int, step: int, count: int, dtype: int
 ) -> None:
     add_scaled(target, base, scale, source, step, count, dtype)  # its loops are emitted once
 
 
-@_step
+@inner
 def _fill_band(task: Any, plane: int, band: int, zeros: int, weight: Any, size: int) -> None:
     """Repeat each weighted row of the noise across the output's width."""
     noise, width, period = task.noise, task.shape[0], task.noise_width

@@ -103,7 +103,7 @@ class ImageDecoder:
 def _graph(device: str, asked: Alterations) -> list[Any]:
     from nvidia.dali import fn, types
 
-    encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=True)
+    encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=device == "cpu")
     # Without fancy upsampling, nvJPEG's colour edges differ from Pillow's.
     image = fn.decoders.image(encoded, device=device, jpeg_fancy_upsampling=True, affine=False)
     deviation = fn.external_source(name="deviation") if asked.noise else None

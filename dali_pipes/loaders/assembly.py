@@ -82,6 +82,7 @@ class Assembly:
         def task() -> None:
             try:
                 if not self.result.done():
+                    self._shop.renderer.enter_thread()
                     work()
             except BaseException as error:
                 if rows:

@@ -73,7 +73,9 @@ class Epochs:
 
     def order(self, epoch: int, grouped_by: int) -> Order:
         key = epoch, grouped_by
-        order = self._orders.pop(key, None) or self._sampling.order(*key)
+        order = self._orders.pop(key, None)
+        if order is None or len(order) != len(self._sampling):  # a sampler may grow or shrink
+            order = self._sampling.order(*key)
         self._orders = dict([*self._orders.items(), (key, order)][-2:])
         return order
 

@@ -10,7 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, Unpack, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dali_pipes import checks
 from dali_pipes.errors import DataError
@@ -165,22 +167,22 @@ class VideoPairLoader:
     @cached_property
     def paths(self) -> list[Path]:
         """The usable videos. Damage met later does not change this list."""
-        return [self._videos.path(sample) for sample in self._videos.usable.tolist()]
+        return [self._videos.path(sample) for sample in self._listed.tolist()]
 
     def name_of(self, video: int) -> str:
         """`paths[video]` as the source names it: relative to its root, if it lies inside."""
-        return self._videos.catalog.names[self._videos.usable[video]]
+        return self._videos.catalog.names[self._listed[video]]
 
     @property
     def num_videos(self) -> int:
         """`len(paths)`, without making them."""
-        return len(self._videos.usable)
+        return len(self._listed)
 
     @property
     def labels(self) -> torch.Tensor | None:
         """The label of each of `paths`."""
         labels = self._videos.catalog.labels
-        return None if labels is None else torch.from_numpy(labels[self._videos.usable])
+        return None if labels is None else torch.from_numpy(labels[self._listed])
 
     @property
     def classes(self) -> list[str] | None:
@@ -302,6 +304,11 @@ class VideoPairLoader:
         return f"{type(self).__name__}({self.num_videos} videos, views: {views})"
 
     # Inside
+
+    @cached_property
+    def _listed(self) -> NDArray[np.int64]:
+        """The sample of each of `paths`."""
+        return self._videos.usable
 
     def _open(
         self, source: Source, options: ListOptions, folder: Path | None, **how: Any

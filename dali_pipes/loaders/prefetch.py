@@ -39,7 +39,7 @@ class Prefetcher:
         speed: Speed,
     ) -> None:
         self.process = os.getpid()
-        workers = Workers(speed.threads, speed.memory, renderer.enter_thread)
+        workers = Workers(speed.threads, speed.memory)
         chunk = speed.memory // 8
         self._shop = Workshop(
             videos, recipe, output, router, renderer, workers, meter, chunk, finish

@@ -105,31 +105,14 @@ class VideoTextLoader(VideoPairLoader):
         super().__init__(source, batch_size, views=views, **settings)
 
     @cached_property
-    def paths(self) -> list[Path]:
-        """The usable files, each once however many captions it has."""
-        return [self._videos.path(sample) for sample in self._firsts.tolist()]
-
-    def name_of(self, video: int) -> str:
-        return self._videos.catalog.names[self._firsts[video]]
-
-    @property
-    def num_videos(self) -> int:
-        return len(self._firsts)
-
-    @property
-    def labels(self) -> torch.Tensor | None:
-        labels = self._videos.catalog.labels
-        return None if labels is None else torch.from_numpy(labels[self._firsts])
-
-    @cached_property
     def captions(self) -> list[tuple[str, ...]]:
         """The captions of each of `paths`."""
-        return [self._pairs.texts[owner] for owner in self._pairs.owners[self._firsts].tolist()]
+        return [self._pairs.texts[owner] for owner in self._pairs.owners[self._listed].tolist()]
 
     @cached_property
     def pair_ids(self) -> list[range]:
         """The ids of each of `captions`. They count the source as listed, whatever is skipped."""
-        offsets, owners = self._pairs.offsets, self._pairs.owners[self._firsts]
+        offsets, owners = self._pairs.offsets, self._pairs.owners[self._listed]
         return list(map(range, offsets[owners].tolist(), offsets[owners + 1].tolist()))
 
     @property
@@ -138,8 +121,8 @@ class VideoTextLoader(VideoPairLoader):
         return int(self._pairs.offsets[-1])
 
     @cached_property
-    def _firsts(self) -> NDArray[np.int64]:
-        """The first sample of each usable file."""
+    def _listed(self) -> NDArray[np.int64]:
+        """The first sample of each usable file, so that `paths` has each once."""
         usable = self._videos.usable
         return usable[np.diff(self._pairs.owners[usable], prepend=-1) > 0]
 
@@ -165,7 +148,7 @@ class VideoTextLoader(VideoPairLoader):
 
     def _finish(self) -> Finish:
         pairs, tokenizer = self._pairs, self._tokenizer
-        usable, firsts = self._videos.usable, self._firsts
+        usable, firsts = self._videos.usable, self._listed
         positions = (
             np.searchsorted(firsts, usable, "right") - 1
         )  # in `paths`, of each usable sample

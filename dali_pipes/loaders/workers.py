@@ -13,13 +13,12 @@ _JOIN_SECONDS = 10
 class Workers:
     """A task starts when it is first in line and its bytes fit, or when nothing else runs."""
 
-    def __init__(self, threads: int, budget: int, enter_thread: Callable[[], None]) -> None:
+    def __init__(self, threads: int, budget: int) -> None:
         self._budget, self._in_use, self._parked, self._running = budget, 0, 0, 0
         self._queue: list[tuple[int, int, int, Callable[[], None]]] = []
         self._tickets = itertools.count()
         self._changed = threading.Condition()
         self._closed = False
-        self._enter_thread = enter_thread
         # Daemons, so that a read which never returns cannot keep the process alive.
         self._threads = [
             threading.Thread(target=self._work, name=f"dali-pipes-{number}", daemon=True)
@@ -64,7 +63,6 @@ class Workers:
         return not self._running or self._in_use + self._parked + self._queue[0][2] <= self._budget
 
     def _work(self) -> None:
-        self._enter_thread()
         while True:
             task: Any
             with self._changed:

@@ -1,8 +1,5 @@
 """The loader's plan, for sequences that are in memory and have no index entry."""
 
-from types import SimpleNamespace
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,7 +33,6 @@ def plan_sequences(
 
     counts = np.maximum(lengths // frame_ticks, 1)[:, None]
     shown = np.minimum(ticks[..., ::frame_ticks] // frame_ticks, counts[..., None] - 1)
-    entries: Any = [SimpleNamespace(colour=tuple(255 * each), damaged=()) for each in colours]
-    donors = plan_donors(recipe, dice, ids, entries, shown, np.hstack([0 * counts, counts]))
+    donors = plan_donors(recipe, dice, ids, colours, shown, np.hstack([0 * counts, counts]))
     donors.frame[donors.row >= 0] *= frame_ticks
     return ticks, valid, donors

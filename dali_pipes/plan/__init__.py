@@ -38,5 +38,7 @@ def make_plan(
     frame_index, valid, limits = plan_frames(recipe, dice, entries, spans)
     shapes = np.array([(*each.stream.size, each.stream.pixel_aspect) for each in entries])
     looks = plan_looks(recipe.augment, recipe.views, recipe.size, dice, shapes)
-    donors = plan_donors(recipe, dice, videos, entries, frame_index, limits)
+    colours = np.array([each.colour or (0, 0, 0) for each in entries]) / 255
+    damaged = [each.damaged for each in entries] if recipe.needs_deep_scan else []
+    donors = plan_donors(recipe, dice, videos, colours, frame_index, limits, damaged)
     return Plan(frame_index, valid, looks, donors)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_pipes.index.entry import Entry
 from dali_pipes.plan.random import Dice
 from dali_pipes.recipe import Recipe
 
@@ -27,14 +26,17 @@ def plan_donors(
     recipe: Recipe,
     dice: Dice,
     videos: Ints,
-    entries: Sequence[Entry],
+    colours: NDArray[np.float64],
     frame_index: Ints,
     limits: Ints,
+    damaged: Sequence[NDArray[np.int32]] = (),
 ) -> Donors:
-    """If any view is noisy, `videos` must hold at least two different ones."""
+    """If any view is noisy, `videos` must hold at least two different ones.
+
+    `colours` is each row's mean in 0..1, `limits` its first and end frame, and `damaged` its ranges.
+    """
     shape = frame_index.shape[:2]
     donors = Donors(np.full(shape, -1), np.full(shape, -1), np.zeros(shape, np.float32))
-    colours = np.array([each.colour or (0, 0, 0) for each in entries]) / 255
     decoded = frame_index.reshape(len(videos), -1)
     for view, noise in recipe.noises.items():
         distance = -1 if noise.colour_distance is None else noise.colour_distance
@@ -47,9 +49,9 @@ def plan_donors(
             "middle": (first + end) // 2,
             "last": end - 1,
         }[noise.frame]
-        if recipe.needs_deep_scan:  # where that frame is known to be damaged, any whole one will do
+        if damaged:  # where that frame is known to be damaged, any whole one will do
             for place, row in enumerate(rows.tolist()):
-                if np.searchsorted(entries[row].damaged, donors.frame[place, view], "right") % 2:
+                if np.searchsorted(damaged[row], donors.frame[place, view], "right") % 2:
                     donors.frame[place, view] = decoded[row, 0]
         donors.weight[:, view] = dice.uniform(f"weight {view}", within=noise.weight)
     return donors

@@ -27,7 +27,7 @@ class Renderer(Protocol):
     kernel: str
 
     def enter_thread(self) -> None:
-        """Prepare a new worker thread."""
+        """Point the calling thread at the device, before anything else."""
 
     def new_clips(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A batch's tensor, which the caller may keep."""
