@@ -56,6 +56,7 @@ def training(work: Work, seconds: float, threads: int | None = None) -> list[dic
     from dali_pipes.trainers.video.encoders import build_encoder
 
     gpu = work.device != "cpu"
+    torch.backends.cudnn.benchmark = True
     name = "r3d_18" if gpu else "tiny"
     model = build_encoder(name).to(work.device)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -19,7 +19,7 @@ def _sometimes(probability: float, low: float, high: float, otherwise: float) ->
     return chosen * fn.random.uniform(range=(low, high)) + (1 - chosen) * otherwise
 
 
-def _view(clip: Any, donor: Any, size: int) -> Any:
+def view(clip: Any, donor: Any, size: int) -> Any:
     clip = fn.random_resized_crop(clip, size=size, random_area=(0.3, 1))
     clip = fn.color_twist(
         clip,
@@ -56,7 +56,7 @@ def _quadruples(work: Work) -> Any:
         donors, indices=fn.batch_permutation(no_fixed_points=work.batch_size > 1)
     )
     clips = (video[:frames], video[frames:], video[::2], video[1::2])
-    views = [_view(clip, donors if j % 2 else None, size) for j, clip in enumerate(clips)]
+    views = [view(clip, donors if j % 2 else None, size) for j, clip in enumerate(clips)]
     return fn.stack(*views)
 
 
