@@ -38,6 +38,8 @@ HELD_OUT = {  # nothing was tuned on these
     "360p-112": ("kinetics_original", [360], 112),
 }
 _BATCH_SIZE, _SECONDS = 4, 2.0
+# All but torchcodec with the stock transforms, which is far behind the tuned one.
+_PEERS = ["tuned", "decord", "PyAV", "OpenCV", "GPU", "CUDA", "PyNv", "DALI"]
 
 
 def _height(path: Path) -> int:
@@ -68,7 +70,7 @@ def measure(name: str, videos: Path, results: Results, device: str) -> dict[str,
         str(each) for each in sorted((videos / folder).rglob("*.*")) if _height(each) in heights
     ]
     work = Work("quadruple", paths, size, batch_size=_BATCH_SIZE, device=device)
-    original = compare(name, work, seconds=_SECONDS)
+    original = compare(name, work, peers=_PEERS, seconds=_SECONDS)
     results.add_comparison(original)
     ours, peer = original.figures[OURS], original.figures[original.best_peer or ""]
     row = {

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -62,7 +63,7 @@ def sample_files(
 ) -> list[str]:
     """Up to `count` usable files, spread over the source. Peers need a tar's members unpacked."""
     images = kind == "image-text"
-    catalog = read_catalog(source, **options, **({"media": "image"} if images else {}))
+    catalog = read_catalog(source, media="image" if images else "video", **options)
     paths = []
     for sample in np.unique(np.linspace(0, len(catalog) - 1, count).astype(int)).tolist():
         path = catalog.root / catalog.names[sample]
@@ -101,7 +102,7 @@ def run(
             given = source or _generated(kind, scratch, results)
             count = files * (8 if kind == "image-text" else 1)
             paths = sample_files(given, kind, count, scratch, options)
-            return Work(**vars(template) | {"kind": kind, "paths": paths})
+            return replace(template, kind=kind, paths=paths)
 
         for name in workloads:
             if name in get_args(Kind):

@@ -127,7 +127,14 @@ class Augment:
     @classmethod
     def only(cls, **steps: Any) -> "Augment":
         """Just the named steps, such as `Augment.only(flip=0.5)`. All others are off."""
-        off = {"area": 1, "aspect": None, "flip": 0, "jitter": 0, "grey": 0, "blur": 0}
+        off: dict[str, Any] = {
+            "area": 1,
+            "aspect": None,
+            "flip": 0,
+            "jitter": 0,
+            "grey": 0,
+            "blur": 0,
+        }
         if "area" in steps:
             del off["aspect"]
         return cls(**(off | steps))

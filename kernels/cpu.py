@@ -132,7 +132,7 @@ def _fill_colour(
         if job.from_mean[0, plane] == job.from_mean[1, plane] == job.from_mean[2, plane] == 0:
             continue
         down, across = job.row_taps[min(plane, 1)], job.column_taps[min(plane, 1)]
-        total = 0
+        total = np.int64(0)
         for point in range(PROBE * PROBE):
             i, j = point // PROBE, point % PROBE
             y = starts[down[0] + (2 * i + 1) * rows // (2 * PROBE)] + down[2] // 2

@@ -2,10 +2,19 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 
 import typer
 
-from dali_pipes.cli import bench, data, doctor, look, train
+from dali_pipes.cli import (
+    bench,
+    data,
+    doctor,
+    image_text,  # noqa: F401  (it adds its commands to `train`)
+    look,
+    retrieval,
+    train,
+)
 
 app = typer.Typer(
     help="A fast data loader for contrastive video training.",
@@ -13,10 +22,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (look.demo, look.preview, data.index, data.prepare, bench.bench, doctor.doctor):
-    app.command()(command)
 app.add_typer(train.train, name="train")
-for command in (train.evaluate, train.embed):
+_COMMANDS: list[Callable[..., None]] = [
+    look.demo,
+    look.preview,
+    data.index,
+    data.prepare,
+    bench.bench,
+    doctor.doctor,
+    train.evaluate,
+    train.embed,
+    retrieval.search,
+    retrieval.select_pairs,
+]
+for command in _COMMANDS:
     app.command()(command)
 
 

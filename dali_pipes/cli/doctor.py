@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -48,8 +49,9 @@ def installation_problems(installed: dict[str, str]) -> Iterator[str]:
                 f"{' and '.join(found)} overwrite each other. "
                 f"Run: pip uninstall {' '.join(found)}, then install the one for your CUDA"
             )
-    if "cupy-cuda12x" in installed and "nvidia-cuda-nvrtc-cu12" not in installed:
-        yield "CuPy has no compiler. Run: pip install nvidia-cuda-nvrtc-cu12"
+    lacking = {"nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"} - installed.keys()
+    if "cupy-cuda12x" in installed and lacking:
+        yield f"CuPy cannot compile. Run: pip install {' '.join(sorted(lacking))}"
     yield from (
         f"{name} is missing. Run: pip install {name}"
         for name in _OTHERS[1:]
@@ -104,7 +106,7 @@ def _loads(library: str) -> bool:
     return True
 
 
-def known_answer_error(device: str, decoder: str, codec: str) -> float:
+def known_answer_error(device: str, decoder: Any, codec: str) -> float:
     """Load videos whose flat colours tell their frames' numbers. Return the worst error."""
     import numpy as np
     import torch
@@ -122,7 +124,13 @@ def known_answer_error(device: str, decoder: str, codec: str) -> float:
             frames = (np.broadcast_to(colour, (180, 340, 3)) for colour in each.T)
             quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
             write_video(Path(folder, f"{video}.mp4"), frames, 25, codec, crf=8, **quiet)
-        settings = {"frames": 3, "size": 24, "augment": None, "mean": 0, "std": 1 / 255}
+        settings: dict[str, Any] = {
+            "frames": 3,
+            "size": 24,
+            "augment": None,
+            "mean": 0,
+            "std": 1 / 255,
+        }
         with VideoPairLoader(
             folder,
             2,
@@ -131,7 +139,7 @@ def known_answer_error(device: str, decoder: str, codec: str) -> float:
             index=Path(folder, ".index"),
             rank=0,
             world_size=1,
-            **settings,  # type: ignore[arg-type]
+            **settings,
         ) as loader:
             batch = next(iter(loader)).to("cpu")
     table = torch.from_numpy(colours).float().transpose(1, 2)

@@ -78,7 +78,7 @@ def preview(
 ) -> None:
     """Draw the views that some settings make of your videos."""
     name = recipe.replace("-", "_")
-    settings = {"views": getattr(presets, name.upper(), None)}
+    settings: dict[str, Any] = {"views": getattr(presets, name.upper(), None)}
     settings = settings if settings["views"] else getattr(presets, name)()
     noise = TileNoise(_numbers("--tiles", tiles), weight=_numbers("--weight", weight))
     settings["views"] = [replace(view, noise=view.noise and noise) for view in settings["views"]]

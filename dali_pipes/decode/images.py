@@ -80,7 +80,7 @@ class ImageDecoder:
             if asked.rotate:
                 inputs[f"angle{view}"] = np.float32(asked.rotate * (words[:, 7] / 2**31 - 1))
             if asked.noise:
-                inputs[f"state{view}"] = words * np.uint32([1, 1, 1, 1, 1, 1, 0, 0])
+                inputs[f"state{view}"] = words * (np.arange(8) < 6)  # a key, a counter, and phase 0
         if asked.noise:  # shrinking by s leaves about 2 / 3s of it
             shrink = np.sqrt([np.prod(each.stream.size) / np.prod(asked.size) for each in images])
             inputs["deviation"] = np.float32(asked.noise * 1.5 * np.maximum(shrink, 1))

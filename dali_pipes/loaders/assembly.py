@@ -221,7 +221,8 @@ class Assembly:
 
     def _chunks(self) -> Iterator[tuple[list[int], int, bool]]:
         """Rows to decode together, their bytes, and whether DALI decodes them."""
-        router, rows, total = self._shop.router, [], 0
+        router, total = self._shop.router, 0
+        rows: list[int] = []
         for row, wanted in self._wanted.items():
             use_dali = router.uses_dali(wanted.sample, wanted.entry)
             cost = router.cost(wanted, use_dali)
@@ -332,8 +333,9 @@ class Assembly:
         arrays = self._facts | {"filler": self._filler}
         arrays |= {} if labels is None else {"label": labels[self._samples]}
         values: dict[str, Any] = {"label": None, "views": tuple(v.name for v in shop.recipe.views)}
+        values["clips"] = self._clips
         values |= {name: torch.from_numpy(a).to(shop.renderer.device) for name, a in arrays.items()}
-        batch = PairBatch(**values | {"clips": self._clips})
+        batch = PairBatch(**values)
         if shop.finish:
             batch = shop.finish(batch, self._samples, Dice(self._picks.draws, *self._key))
         del self._clips, self._tiles, self._wanted

@@ -1,7 +1,7 @@
 """`ImageTextLoader`: one or more views of each image, with a caption."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -87,9 +87,8 @@ class ImageTextLoader(VideoTextLoader):
         add_text = super()._finish()
 
         def finish(batch: PairBatch, samples: NDArray[np.int64], dice: Dice) -> ImageBatch:
-            return ImageBatch(
-                **vars(add_text(batch, samples, dice)) | {"clips": batch.clips[:, :, 0]}
-            )
+            stills = replace(batch, clips=batch.clips[:, :, 0])
+            return ImageBatch(**vars(add_text(stills, samples, dice)))
 
         return finish
 

@@ -25,7 +25,7 @@ class Donors(NamedTuple):
 def plan_donors(
     recipe: Recipe,
     dice: Dice,
-    videos: Ints,
+    videos: NDArray[np.integer],
     colours: NDArray[np.float64],
     frame_index: Ints,
     limits: Ints,
@@ -33,7 +33,7 @@ def plan_donors(
 ) -> Donors:
     """If any view is noisy, `videos` must hold at least two different ones.
 
-    `colours` is each row's mean in 0..1, `limits` its first and end frame, and `damaged` its ranges.
+    Each row has a mean colour in 0..1, a first and an end frame, and ranges of damaged frames.
     """
     shape = frame_index.shape[:2]
     donors = Donors(np.full(shape, -1), np.full(shape, -1), np.zeros(shape, np.float32))
@@ -58,7 +58,10 @@ def plan_donors(
 
 
 def pick_rows(
-    luck: NDArray[np.float64], videos: Ints, colours: NDArray[np.float64], distance: float
+    luck: NDArray[np.float64],
+    videos: NDArray[np.integer],
+    colours: NDArray[np.float64],
+    distance: float,
 ) -> Ints:
     """For each row, one of another video whose colour is farther than `distance`, or the farthest.
 

@@ -72,7 +72,7 @@ def _upright(pixels: NDArray[Any], stream: Stream) -> NDArray[Any]:
     return pixels[:: -1 if stream.flip_y else 1, :: -1 if stream.flip_x else 1]
 
 
-def _upright_frame(frame: av.VideoFrame, stream: Stream) -> av.VideoFrame:
+def _upright_frame(frame: Any, stream: Stream) -> av.VideoFrame:
     """A new frame, so it carries no rotation, picture type or other tag of the source's."""
     stored = (
         np.frombuffer(each, np.uint8).reshape(each.height, -1)[:, : each.width]
@@ -120,5 +120,5 @@ def psnr(*videos: tuple[MediaFile, Entry]) -> float:
         frames = _scaled(file, entry, numbers, (VIEW_SIZE, VIEW_SIZE), "rgb24")
         return np.array([_upright(each.to_ndarray(), entry.stream) for each in frames], float)
 
-    error = np.mean((views(*videos[0]) - views(*videos[1])) ** 2)
+    error = float(np.mean((views(*videos[0]) - views(*videos[1])) ** 2))
     return 10 * math.log10(255**2 / max(error, 0.01))
