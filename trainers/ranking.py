@@ -81,7 +81,8 @@ def retrieval_scores(
         f"text_to_{item}": match_ranks(texts, items, text, owner)[text],
         f"{item}_to_text": match_ranks(items, texts, owner, text),
     }
-    scores, total = {}, 0.0
+    scores: dict[str, float] = {}
+    total = 0.0
     for name, found in directions.items():
         ranks = found[found > 0].double().cpu().sort().values
         recalls = {f"{name}_r{k}": 100 * (ranks <= k).double().mean().item() for k in ks}
