@@ -52,7 +52,7 @@ def main(
     videos: Annotated[int, typer.Option(min=1, help="The small batch; the large is 8×.")] = 2,
     chunk_size: Annotated[int, typer.Option(min=1, help="Clips in a chunk.")] = 8,
     plain: Annotated[bool, typer.Option(help="Measure without caching too.")] = True,
-    frames: int = 16,
+    frames: int = 8,
     size: int = 112,
     device: str = "cpu",
 ) -> None:

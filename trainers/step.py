@@ -44,7 +44,7 @@ class Step:
             if device.type == "cuda":
                 nn.SyncBatchNorm.convert_sync_batchnorm(method)
             self.ddp = DistributedDataParallel(
-                _WholeStep(method, device), broadcast_buffers=False, find_unused_parameters=True
+                _WholeStep(method, device), find_unused_parameters=True
             )
         self.cache = GradientCache(method.model, chunk_size) if chunk_size else None
         # In torch 2.14, oneDNN's bf16 Conv3d gives garbage weight gradients for inputs of 2 frames,

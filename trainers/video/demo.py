@@ -37,9 +37,10 @@ LEARNING_RATES = {
     "quadruple": 0.02,
 }
 SPLITS = {"train": 400, "test": 300}
+SPEED = 2  # pixels a frame; at 1, many seeds need more than the demo's time to notice the motion
 
 
-def write_splits(folder: Path, speed: float = 1) -> None:
+def write_splits(folder: Path, speed: float) -> None:
     """Write the videos of `folder`/train and `folder`/test, unless they are there."""
     for seed, (split, count) in enumerate(SPLITS.items()):
         if not (folder / split).exists():
@@ -84,8 +85,8 @@ class Probed(VideoContrast):
 def run_demo(out: Path, flags: Mapping[str, Any]) -> None:
     """Train four views in `out` and two in `out`/two-views, and plot both in `out`/demo.png."""
     views = demo_settings(out / "videos", flags).views
-    say(f"Writing {sum(SPLITS.values())} small videos of moving shapes to {out / 'videos'}")
-    on_first_rank(lambda: write_splits(out / "videos"))
+    say(f"The data: {sum(SPLITS.values())} small generated videos, in {out / 'videos'}")
+    on_first_rank(lambda: write_splits(out / "videos", SPEED))
     runs: dict[str, Path] = {views: out}
     runs.setdefault("two_views", out / "two-views")
     for name, folder in runs.items():
