@@ -52,7 +52,7 @@ def test_class_folders(scenes, tmp_path, monkeypatch, codec):
     assert torch.equal(found.frame_index, expected.frame_index) and psnr(found, expected).min() > 34
     with av.open(prepared.paths[0]) as container:
         keys = [packet.is_keyframe for packet in container.demux() if packet.size]
-    assert len(keys) == 100 and np.diff(np.flatnonzero(keys)).max() <= 17
+    assert len(keys) == 100 and np.diff(np.flatnonzero(keys)).max() <= 32
 
 
 def test_turned_stretched_deep_and_uneven_videos(tmp_path):

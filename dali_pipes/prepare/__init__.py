@@ -24,7 +24,7 @@ from dali_pipes.sources import ListOptions, Source, read_catalog
 
 VERSION = 1
 MANIFEST = ".dali-pipes-prepared.json"
-TARGET_PSNR, MOST_GROWTH = 37.5, 2.0
+TARGET_PSNR, MOST_GROWTH = 36.5, 2.0
 _TRIAL_VIDEOS = 8
 
 

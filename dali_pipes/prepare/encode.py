@@ -8,6 +8,7 @@ from typing import IO, Any, Literal, NamedTuple
 import av
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from dali_pipes.decode import ffmpeg
 from dali_pipes.decode.convert import conform
@@ -16,11 +17,11 @@ from dali_pipes.media import MediaFile
 
 Codec = Literal["h264", "mpeg4"]
 
-QUALITIES: dict[Codec, tuple[int, ...]] = {"h264": (26, 23, 21, 19, 17), "mpeg4": (8, 6, 5, 4, 3)}
+QUALITIES: dict[Codec, tuple[int, ...]] = {"h264": (26, 24, 22, 20, 18), "mpeg4": (8, 6, 5, 4, 3)}
 """From the quickest to decode to the most faithful: x264's CRF, or MPEG-4's quantiser."""
 
 VIEW_SIZE = 112
-"""PSNR is that of whole frames resized to this."""
+"""PSNR is that of whole frames, resized to this as a loader would."""
 _CHECKED_FRAMES = 8
 _TICKS = 60_000  # a second; exact for 23.976, 25, 29.97 and 60 frames a second
 _BT601, _LIMITED = 6, 1  # FFmpeg's codes
@@ -32,7 +33,7 @@ class Encoding(NamedTuple):
     quality: int
 
     def encoder(self) -> tuple[str, dict[str, str]]:
-        """Three of every four pictures are referred to by none, so unwanted ones cost nothing."""
+        """Most pictures are referred to by none, so unwanted ones cost nothing."""
         if self.codec == "mpeg4":
             quantiser = str(self.quality)
             return "mpeg4", {"qmin": quantiser, "qmax": quantiser, "g": "16", "bf": "3"}
@@ -40,7 +41,7 @@ class Encoding(NamedTuple):
             "preset": "veryfast",
             "tune": "fastdecode",
             "crf": str(self.quality),
-            "x264-params": "keyint=16:scenecut=0:bframes=3:b-adapt=0:b-pyramid=none:ref=1"
+            "x264-params": "keyint=32:scenecut=0:bframes=7:b-adapt=0:b-pyramid=none:ref=1"
             ":partitions=none",
         }
 
@@ -117,8 +118,12 @@ def psnr(*videos: tuple[MediaFile, Entry]) -> float:
     numbers = np.unique(np.linspace(0, last, _CHECKED_FRAMES).astype(np.int64))
 
     def views(file: MediaFile, entry: Entry) -> NDArray[np.float64]:
-        frames = _scaled(file, entry, numbers, (VIEW_SIZE, VIEW_SIZE), "rgb24")
-        return np.array([_upright(each.to_ndarray(), entry.stream) for each in frames], float)
+        frames = _scaled(file, entry, numbers, entry.stream.size, "rgb24")
+        images = (Image.fromarray(_upright(each.to_ndarray(), entry.stream)) for each in frames)
+        planes = (plane.convert("F") for image in images for plane in image.split())
+        return np.array(
+            [each.resize((VIEW_SIZE,) * 2, Image.Resampling.BILINEAR) for each in planes], float
+        )
 
     error = float(np.mean((views(*videos[0]) - views(*videos[1])) ** 2))
     return 10 * math.log10(255**2 / max(error, 0.01))
