@@ -93,10 +93,8 @@ def main(
     done = {record["key"]: record for record in map(json.loads, lines)}
 
     def result(cell: tuple[int, float], arm: str, seed: int, choice: dict[str, Any]) -> Any:
-        only_true, values = (
-            arm == TRUE and cell[1] > 0,
-            {"loss": ARMS[arm][0], "seed": seed} | choice,
-        )
+        only_true = arm == TRUE and cell[1] > 0
+        values: dict[str, Any] = {"loss": ARMS[arm][0], "seed": seed} | choice
         whole = RetrievalSettings.parse({"data": "/flickr.npz"} | values).plain()
         if (key := json.dumps([VERSION, cell, only_true, whole])) not in done:
             done[key] = trial(images, texts, *cell, only_true, **values) | {"key": key}

@@ -40,7 +40,8 @@ def curves(features: list[Tensor], matches: Tensor, seed: int) -> dict[str, list
     settings = SelectionSettings.parse({"pool": "flickr.npz", "seed": seed, "device": "cpu"})
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
     rows, others = torch.from_numpy(rng.permutation(len(matches))).tensor_split([700])
-    pool, truth, test = [f[rows] for f in features], matches[rows][:, rows], others.combinations()
+    pool, truth = [f[rows] for f in features], matches[rows][:, rows]
+    test = torch.combinations(others)
     start = Metric({str(i): f.shape[1] for i, f in enumerate(features)}, settings.width)
     start.start_from(pool)
 
@@ -53,8 +54,10 @@ def curves(features: list[Tensor], matches: Tensor, seed: int) -> dict[str, list
     for rule in get_args(Rule):
         pairs, found[rule] = first, []
         for number in range(ROUNDS + 1):
-            labels = {"pairs": pairs, "matches": truth[pairs[:, 0], pairs[:, 1]]}
-            learning = partial(MetricLearning, start=copy.deepcopy(start), features=pool, **labels)
+            fresh, said = copy.deepcopy(start), truth[pairs[:, 0], pairs[:, 1]]
+            learning = partial(
+                MetricLearning, start=fresh, features=pool, pairs=pairs, matches=said
+            )
             metric = fit(learning, settings).model
             found[rule].append(quality(metric))
             if number < ROUNDS:
@@ -106,6 +109,7 @@ def million(
     samples: Annotated[int, typer.Option(min=2)] = 20_000,
 ) -> None:
     """Time a first round on random features, from reading the pool to writing the sheet."""
+    before = _peak_gigabytes()
     with tempfile.TemporaryDirectory() as folder:
         pool, rng = Path(folder, "pool.npz"), np.random.default_rng(0)
         draw = partial(rng.standard_normal, (samples, 384), np.float32)
@@ -114,10 +118,12 @@ def million(
         settings = SelectionSettings.parse({"pool": pool, "device": "cpu"})
         select(settings, Path(folder, "sheet.csv"), budget=200, count=pairs)
         seconds = time.perf_counter() - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(
-        f"{pairs:,} pairs of {samples:,} samples: {seconds:.1f} s; peak memory {peak / 1e9:.2f} GB"
-    )
+    print(f"{pairs:,} pairs of {samples:,} samples: {seconds:.1f} s")
+    print(f"Peak memory {_peak_gigabytes():.2f} GB, of which importing took {before:.2f}")
+
+
+def _peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,12 +16,9 @@ from dali_pipes.trainers.ranking import retrieval_scores, top_matches
 from dali_pipes.trainers.retrieval import data
 from dali_pipes.trainers.retrieval.method import Retrieval, check_frozen, pairs_to_score
 from dali_pipes.trainers.retrieval.model import SIDES, Encoders, Twins, joined
-from dali_pipes.trainers.retrieval.settings import RetrievalSettings
+from dali_pipes.trainers.retrieval.settings import MACHINE, READING, RetrievalSettings, typed_flags
 from dali_pipes.trainers.run import Run
 from dali_pipes.trainers.settings import EmbedSettings, EvaluateSettings
-
-_MACHINE = {"device", "precision", "threads", "index"}
-_READING = {"root", "split", "columns", "encoding"}
 
 
 def train(settings: RetrievalSettings, out: Path) -> Retrieval:
@@ -43,11 +39,13 @@ class Retriever:
         if run.trainer != "retrieval":
             raise DataError(f"{run.folder} is a run of the {run.trainer} trainer, not of retrieval")
         device = join_ranks(machine.get("device", "auto"))
-        checkpoint = on_first_rank(lambda: run.read_checkpoint() | {"optimizer": None})
+        checkpoint: Any = on_first_rank(lambda: run.read_checkpoint() | {"optimizer": None})
         state = checkpoint["best"] or checkpoint["method"]
         self.settings = RetrievalSettings.parse(
             checkpoint["settings"] | {"device": "auto"} | machine
         )
+        if self.settings.trains("video"):  # The run has replaced them, so their file may be gone.
+            self.settings = self.settings.model_copy(update={"weights": None})
         self.encoders = Encoders(self.settings, device)
         check_frozen(self.encoders, state["_extra_state"])
         widths = {side: len(state[f"model.{side}.0.centre"]) for side in SIDES}
@@ -61,7 +59,7 @@ class Retriever:
     ) -> data.Pairs:
         """A source's videos and any captions. By default, those that the run was trained on."""
         settings, given = self.settings, {k: v for k, v in options.items() if v is not None}
-        known = settings.model_dump(include=_READING)
+        known = settings.model_dump(include=READING)
         if source is not None:
             source = source.expanduser().absolute()
             known |= {"split": None}
@@ -90,7 +88,7 @@ class Retriever:
         return data.embed_texts(self.model, pairs, self.encoders)
 
     def by_text(self, queries: Sequence[str], pairs: data.Pairs, k: int = 10) -> list[list[dict]]:
-        """For each query, the best `k` videos of `pairs`: "score", "path", any "start" and "end"."""
+        """For each query, the best `k` videos of `pairs`: "score", "path", "start", "end"."""
         if self.settings.from_arrays:
             embedded = self.texts(pairs)[_rows(queries, pairs.texts, "caption", pairs)]
         else:
@@ -137,16 +135,9 @@ def _describe(pairs: data.Pairs, video: int) -> dict[str, Any]:
     return {"path": pairs.paths[video], "start": start, "end": end if end < np.inf else None}
 
 
-def typed_flags(asked: EmbedSettings) -> dict[str, Any]:
-    """The flags that were given, of which those for clips, classes and probes are refused."""
-    if unused := sorted(asked.model_fields_set - _MACHINE - _READING - {"test"}):
-        raise ValueError(f"--{unused[0].replace('_', '-')} does not apply to this kind of run")
-    return asked.model_dump(include=asked.model_fields_set - {"test"})
-
-
 def _open(run: Run, source: Path, asked: EmbedSettings, captions: bool) -> tuple[Retriever, Any]:
     flags = typed_flags(asked)
-    retriever = Retriever(run, **{name: flags.pop(name) for name in _MACHINE & flags.keys()})
+    retriever = Retriever(run, **{name: flags.pop(name) for name in MACHINE & flags.keys()})
     return retriever, retriever.read(source, captions, **flags)
 
 

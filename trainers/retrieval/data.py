@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from dali_pipes.index.videos import cache_folder
 from dali_pipes.sources import Catalog, read_catalog
 from dali_pipes.trainers.arrays import Arrays
 from dali_pipes.trainers.distributed import collect
-from dali_pipes.trainers.logs import progress_bar
+from dali_pipes.trainers.logs import progress_bar, say
 from dali_pipes.trainers.pretrained import cached, encode_texts, files_digest, texts_digest
 from dali_pipes.trainers.retrieval.model import Encoders, Twins, pool
 from dali_pipes.trainers.retrieval.settings import is_arrays
@@ -73,10 +73,12 @@ def read_pairs(
         return _read_arrays(source, settings.pooling, captions)
 
     catalog = read_catalog(source, cache=settings.index or cache_folder(), **options)
-    captions = captions or any(catalog.captions or ())
-    machine = {"device": encoders.device, "threads": settings.threads, "index": settings.index}
-    mode = "first" if captions else None
-    open_loader = partial(VideoTextLoader, source, captions=mode, **machine, **options)
+    if captions and not any(catalog.captions or ()):
+        raise DataError(f"{source} has no captions; give a list of them, or --columns caption=NAME")
+    captions = any(catalog.captions or ())
+    keywords = settings.model_dump(include={"threads", "index"}) | dict(options)
+    keywords |= {"device": encoders.device, "captions": "first" if captions else None}
+    open_loader: Callable[..., VideoTextLoader] = partial(VideoTextLoader, source, **keywords)
     with open_loader(1, drop_last=False) as loader:
         files, skipped = loader.paths, list(map(str, loader.skipped))
         own, ids = (loader.captions, loader.pair_ids) if captions else ([()] * len(files), [])
@@ -96,6 +98,8 @@ def read_pairs(
         found = cached(key, compute, settings.cache)
         pairs.features["video"] = pool(found["outputs"], settings.pooling)
         pairs.readable = found["readable"]
+        if damaged := (~pairs.readable).nonzero()[:, 0].tolist():
+            say(f"Leaving out {len(damaged):,} damaged videos, such as {files[damaged[0]]}")
     if texts and not settings.trains("text"):
         key = {"weights": encoders.frozen["text"], "texts": texts_digest(texts)}
         key |= settings.model_dump(include={"text_encoder", "max_tokens", "precision"})
@@ -130,8 +134,8 @@ def _listed(catalog: Catalog, files: list[Path], ids: list[range]) -> Tensor:
     return torch.tensor(listed)
 
 
-def _distinct(captions: list[str]) -> tuple[list[str], Tensor]:
-    places: dict[str, int] = {}
+def _distinct(captions: list[AnyStr]) -> tuple[list[AnyStr], Tensor]:
+    places: dict[AnyStr, int] = {}
     text = [places.setdefault(caption, len(places)) for caption in captions]
     return list(places), torch.tensor(text, dtype=torch.int64)
 
@@ -156,7 +160,7 @@ def _read_arrays(source: Path, pooling: str, needs_texts: bool) -> Pairs:
             "add `owner`, the row of each text's video"
         )
     # Equal rows are one caption, whatever they are called.
-    _, text = _distinct([row.tobytes() for row in rows.numpy()])  # type: ignore[misc]
+    _, text = _distinct([row.tobytes() for row in rows.numpy()])
     first = np.unique(text.numpy(), return_index=True)[1]
     captions = arrays.strings("captions", len(rows))
     texts = [captions[row] if captions else f"text {row}" for row in first.tolist()]

@@ -25,7 +25,7 @@ from dali_pipes.trainers.retrieval.data import Pairs, embed_texts, embed_videos,
 from dali_pipes.trainers.retrieval.losses import SUBSETS, Similarities
 from dali_pipes.trainers.retrieval.mixture import posteriors
 from dali_pipes.trainers.retrieval.model import SIDES, Encoders, Twins, joined
-from dali_pipes.trainers.retrieval.settings import RetrievalSettings
+from dali_pipes.trainers.retrieval.settings import READING, RetrievalSettings
 from dali_pipes.trainers.rows import RowLoader
 from dali_pipes.trainers.video.encoders import ENCODERS
 
@@ -52,13 +52,17 @@ class Retrieval(Method):
         val: Pairs | None = None,
     ) -> None:
         super().__init__()
-        self.settings, self.device, self.patience = settings, device, settings.patience
+        self.settings, self.device = settings, device
+        # The best epoch of a long warm-up is an early one, and must not end the run.
+        self.patience = settings.patience + (settings.warmup_epochs or 0)
         self.encoders = Encoders(settings, device)
-        options = settings.model_dump(include={"root", "split", "columns", "encoding"})
+        options = settings.model_dump(include=READING)
         self.pairs = pairs or read_pairs(settings.data, self.encoders, options)
         if val is None and (settings.val or settings.val_split):
             options |= {"split": settings.val_split, "root": settings.val_root or settings.root}
             val = read_pairs(settings.val or settings.data, self.encoders, options)
+            if val.open and (shared := set(val.paths) & set(self.pairs.paths)):
+                say(f"{len(shared):,} validation videos are also trained on, which rewards memory.")
         self.val, self.held_out = val, self._hold_out(val is None)
         self.model = self._new_model()
         self.register_buffer("clean", torch.ones(2, len(self.pairs.owner)))
@@ -197,6 +201,9 @@ class Retrieval(Method):
             assert embedded is not None
             check = pairs_to_score(self.pairs, *embedded, self.held_out)
         figures = {"rsum": retrieval_scores(*check[:3], text_ids=check[3])["rsum"]}
+        if figures["rsum"] == 600:
+            # A small validation set is soon perfect, which is no reason to stop or to go back.
+            figures["rsum"] += 1e-9 * epoch
         if not self.warm:
             self.warm.fill_(on_first_rank(lambda: self._ends_warmup(epoch, *check[:3])))
         if splits and self.warm:

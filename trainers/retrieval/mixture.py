@@ -66,7 +66,7 @@ class Mixture:
 
     @property
     def separation(self) -> float:
-        """The distance between the means, in deviations (Ashman's D). Above 2 is two clear humps."""
+        """The gap between the means, in deviations (Ashman's D). Above 2 is two clear humps."""
         return float(np.diff(self.means)[0] / np.sqrt(np.mean(self.deviations**2)))
 
 

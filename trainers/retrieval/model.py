@@ -1,6 +1,7 @@
 """The two retrieval models: for each, a video tower and a text tower."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -33,8 +34,8 @@ class VideoEncoder(nn.Module):
         if name in ENCODERS and settings.weights is None and not settings.trains("video"):
             raise ValueError(f"{name} is untrained: give --weights, or --finetune video")
         self.network = build_encoder(name, settings.weights)
-        own = vars(_CLIPS) | getattr(self.network, "preprocessing", {})
-        self.preprocessing = Preprocessing(**own | {"size": settings.size or own["size"]})
+        usual = replace(_CLIPS, **getattr(self.network, "preprocessing", {}))
+        self.preprocessing = replace(usual, size=settings.size or usual.size)
 
     def forward(self, clips: Tensor) -> Tensor:
         if not self.by_frame:

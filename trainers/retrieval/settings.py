@@ -1,11 +1,13 @@
 """The settings of `dali-pipes train retrieval`."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dali_pipes.trainers.settings import Location, TrainSettings
+from dali_pipes.trainers.settings import EmbedSettings, Location, TrainSettings
 
+MACHINE = {"device", "precision", "threads", "index"}
+READING = {"root", "split", "columns", "encoding"}
 Loss = Literal["weighted_infonce", "soft_margin", "infonce", "triplet"]
 
 
@@ -81,6 +83,8 @@ class RetrievalSettings(TrainSettings):
             raise ValueError(f"{self.data} holds features, so there is no encoder to fine-tune")
         if self.val is not None and self.from_arrays != is_arrays(self.val):
             raise ValueError("data and val must both be .npz files of features, or neither")
+        if (self.warmup_epochs or 0) >= self.epochs:
+            raise ValueError(f"warmup_epochs must be below {self.epochs}; got {self.warmup_epochs}")
         return self
 
     @property
@@ -96,3 +100,10 @@ class RetrievalSettings(TrainSettings):
 def is_arrays(source: Location) -> bool:
     """Whether a source is a file of features."""
     return source.suffix.lower() == ".npz"
+
+
+def typed_flags(asked: EmbedSettings) -> dict[str, Any]:
+    """The flags that were given, of which those for clips, classes and probes are refused."""
+    if unused := sorted(asked.model_fields_set - MACHINE - READING - {"test"}):
+        raise ValueError(f"--{unused[0].replace('_', '-')} does not apply to this kind of run")
+    return asked.model_dump(include=asked.model_fields_set - {"test"})

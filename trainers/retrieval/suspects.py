@@ -123,7 +123,8 @@ def _write_page(columns: dict[str, Any], pictures: list[str], page: Path) -> Non
 
 def _thumbnails(pairs: Pairs, videos: list[int]) -> dict[int, str]:
     """A strip of frames for each video that can be read, as a JPEG in base64."""
-    recipe = presets.evaluation(1, stride=None) | {"frames": FRAMES, "size": THUMBNAIL}
+    recipe = presets.evaluation(1, stride=None)
+    recipe |= {"frames": FRAMES, "size": THUMBNAIL}
     recipe |= {"dtype": torch.uint8, "device": "cpu", "rank": 0, "world_size": 1}
     # Arrays may name files that are here.
     present = {Path(pairs.paths[v]).absolute(): v for v in videos if _is_file(pairs.paths[v])}

@@ -13,7 +13,7 @@ from dali_pipes.errors import DataError
 from dali_pipes.trainers.distributed import join_ranks, on_first_rank
 from dali_pipes.trainers.logs import say
 from dali_pipes.trainers.loop import fit
-from dali_pipes.trainers.retrieval.commands import typed_flags
+from dali_pipes.trainers.retrieval.settings import typed_flags
 from dali_pipes.trainers.run import Run
 from dali_pipes.trainers.selection.metric import Metric, MetricLearning
 from dali_pipes.trainers.selection.pool import Pool, candidates, read_pool
@@ -31,7 +31,7 @@ def select(
     rule: Rule = "boundary",
     count: int = 1_000_000,
     run: Path | None = None,
-    **limits: float,
+    **limits: Any,
 ) -> None:
     """Train the metric on the labels so far, and write the next `budget` pairs to `out`.
 
@@ -89,8 +89,14 @@ def _train(settings: SelectionSettings, pool: Pool, answers: Answers, run: Path 
         if run is not None:
             raise ValueError("--run keeps a trained metric, which takes --labels with answers")
         return metric
-    data = {"features": features, "pairs": answers.pairs, "matches": answers.matches}
-    return fit(partial(MetricLearning, start=metric, **data), settings, run).model
+    build = partial(
+        MetricLearning,
+        start=metric,
+        features=features,
+        pairs=answers.pairs,
+        matches=answers.matches,
+    )
+    return fit(build, settings, run).model
 
 
 def _open(run: Run, source: Path | None, asked: EmbedSettings) -> tuple[Metric, Pool, Any]:

@@ -14,7 +14,7 @@ from dali_pipes.trainers.selection.rules import overall_and_disagreement
 from dali_pipes.trainers.selection.settings import SelectionSettings
 
 ROWS_AT_ONCE = 8192
-MAX_ALIGNED = 20_000
+MAX_ALIGNED = 10_000
 """Samples that the starting metric is worked out from."""
 FIRST_MATCHES = 0.05
 """The share of pairs that the starting metric takes for matches."""
@@ -140,6 +140,3 @@ class MetricLearning(Method):
         overall = self.model.partials(encode(batch["first"]), encode(batch["second"])).mean((1, 2))
         fit = mean_over_ranks(F.softplus(-batch["sign"] * overall), ~batch["filler"])
         return fit + self.penalty * self.model.change.square().sum()
-
-    def exports(self) -> dict[str, nn.Module]:
-        return {"metric": self.model}

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from dali_pipes.errors import DataError
 from dali_pipes.trainers.arrays import Arrays
-from dali_pipes.trainers.retrieval.data import Pairs, read_pairs
-from dali_pipes.trainers.retrieval.model import Encoders
 from dali_pipes.trainers.retrieval.settings import RetrievalSettings, is_arrays
 from dali_pipes.trainers.selection.settings import SelectionSettings
 
@@ -60,10 +58,7 @@ def read_pool(source: Path, settings: SelectionSettings, device: torch.device) -
     if is_arrays(source) and "text_features" not in (arrays := Arrays(source)).arrays:
         pool = _of_arrays(arrays)
     else:
-        shared = {"video_encoder", "text_encoder", "frames", "precision", "threads", "index"}
-        retrieval = RetrievalSettings.parse(settings.model_dump(include=shared) | {"data": source})
-        options = settings.model_dump(include={"root", "split", "columns"})
-        pool = _of_pairs(read_pairs(source, Encoders(retrieval, device), options))
+        pool = _of_pairs(source, settings, device)
     if len(pool) < 2:
         raise DataError(f"{source} has {len(pool)} samples; a pair takes 2")
     return pool
@@ -88,7 +83,15 @@ def _of_arrays(arrays: Arrays) -> Pool:
     return pool
 
 
-def _of_pairs(pairs: Pairs) -> Pool:
+def _of_pairs(source: Path, settings: SelectionSettings, device: torch.device) -> Pool:
+    # The decoders take time and memory to load, which a pool of arrays can do without.
+    from dali_pipes.trainers.retrieval.data import read_pairs
+    from dali_pipes.trainers.retrieval.model import Encoders
+
+    shared = {"video_encoder", "text_encoder", "frames", "precision", "threads", "index"}
+    retrieval = RetrievalSettings.parse(settings.model_dump(include=shared) | {"data": source})
+    options = settings.model_dump(include={"root", "split", "columns"})
+    pairs = read_pairs(source, Encoders(retrieval, device), options)
     kept = pairs.readable[pairs.owner]
     owner, text = pairs.owner[kept], pairs.text[kept]
     shown = {

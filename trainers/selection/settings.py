@@ -31,8 +31,8 @@ class SelectionSettings(TrainSettings):
     width: int = Field(64, ge=1, description="Of the space that the modalities share.")
     penalty: float = Field(0.3, ge=0, description="Holds the metric near where it started.")
 
-    epochs: int = Field(30, ge=1, description="Passes over the labels.")
-    batch_size: int = Field(1024, ge=1, description="Labelled pairs in a step, on each rank.")
+    epochs: int = Field(60, ge=1, description="Passes over the labels.")
+    batch_size: int = Field(16384, ge=1, description="Labelled pairs in a step, on each rank.")
     learning_rate: float | None = Field(0.003, gt=0, description="The peak rate.")
     weight_decay: float | None = Field(0, ge=0, description="The optimizer's; see --penalty.")
     scale_rate: bool = Field(False, description="Scale the rate with the whole batch.")

@@ -1,5 +1,6 @@
 """The CSV file that a person fills in: writing it, and reading the answers back."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,7 +111,7 @@ def _read_table(file: Path, encoding: str | None) -> Table:
 
 
 def _parse(cell: str, where: str) -> bool | None:
-    word = cell.casefold().removeprefix("'").replace("−", "-")
+    word = unicodedata.normalize("NFKC", cell).casefold().removeprefix("'").replace("−", "-")
     if (number := whole_number(word.replace(",", "."))) is not None:
         word = str(number)
     if word not in _WORDS:
