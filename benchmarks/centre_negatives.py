@@ -2,14 +2,13 @@
 
     DALI_PIPES_SAMPLES=data python -m dali_pipes.benchmarks.centre_negatives
 
-Linear heads train on frozen features. The validation images pick the epoch and the temperature,
-which is fixed within a run; the test images give the figures. The same command resumes, so the
-work can be done in pieces with --runs.
+Linear heads train on frozen features. The validation images pick each run's epoch and, with the
+first seed, the temperature, which is fixed within a run. The test images give the figures. The same
+command resumes, so the work can be done in pieces with --runs.
 """
 
 import itertools
 import json
-import statistics
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,27 +33,27 @@ def main(
     """Train what is missing, and print the table of what is done."""
     data = write_splits([ENGLISH], out)
     frozen: dict[str, Any] = {}
-    done: dict[tuple[int, str], dict[float, list[dict[str, float]]]] = {}
-    new_runs = 0
-    for seed, batch, loss, tau in itertools.product(range(seeds), EPOCHS, LOSSES, TEMPERATURES):
+    left = itertools.count() if runs is None else iter(range(runs))
+
+    def result(batch: int, loss: str, seed: int, tau: float) -> dict[str, float]:
         kept = out / f"v1-{loss}-batch{batch}-temperature{tau}-seed{seed}.json"
-        if not kept.exists() and new_runs != runs:
-            new_runs += 1
+        if not kept.exists():
+            if next(left, None) is None:
+                raise SystemExit("There is more to do; run the same command again.")
             own = {"batch_size": batch, "epochs": EPOCHS[batch], "loss": loss, "temperature": tau}
             kept.write_text(json.dumps(measure(own | {"data": data, "seed": seed}, frozen)))
-        if kept.exists():
-            by_temperature = done.setdefault((batch, loss), {})
-            by_temperature.setdefault(tau, []).append(json.loads(kept.read_text()))
+        return json.loads(kept.read_text())
 
     print("| Batch | Loss | Temperature | Text to image R@1 | Image to text R@1 | rsum | w |")
     print("|---" * 7 + "|")
-    for (batch, loss), tried in done.items():
-        best = max(tried, key=lambda tau: statistics.mean(run["val"] for run in tried[tau]))
+    for batch, loss in itertools.product(EPOCHS, LOSSES):
+        _, best = max((result(batch, loss, 0, tau)["val"], tau) for tau in TEMPERATURES)
+        found = [result(batch, loss, seed, best) for seed in range(seeds)]
         cells = [
-            spread([run[name] for run in tried[best]], digits) if name in tried[best][0] else ""
+            spread([run[name] for run in found], digits) if name in found[0] else ""
             for name, digits in FIGURES.items()
         ]
-        print(f"| {batch} | {loss} | {best} | {' | '.join(cells)} |")
+        print(f"| {batch} | {loss} | {best} | {' | '.join(cells)} |", flush=True)
 
 
 def measure(values: dict[str, Any], frozen: dict[str, Any]) -> dict[str, float]:

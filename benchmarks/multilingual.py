@@ -19,7 +19,7 @@ import typer
 
 from dali_pipes.benchmarks.flickr_splits import EVERY_LANGUAGE, spread, write_splits
 
-SETTINGS = {"fusion_layers": 1, "negatives": 3, "epochs": 6, "precision": "bf16", "split": "train"}
+SETTINGS = {"fusion_layers": 1, "negatives": 3, "epochs": 4, "precision": "bf16", "split": "train"}
 ARMS: dict[str, dict[str, Any]] = {
     "Untrained": {},
     "Strict pairs only": {"pairs": "strict"},
@@ -57,11 +57,13 @@ def main(
 def measure(
     values: dict[str, Any], trained: bool, frozen: dict[str, Any], split: str = "test"
 ) -> dict[str, float]:
-    """R@1 in each language, the mean of both directions, and the mean of all."""
+    """R@1 in each language, the mean of both directions, and their mean; then the training task."""
+    import numpy as np
     import torch
 
     from dali_pipes.trainers.distributed import join_ranks
     from dali_pipes.trainers.loop import fit
+    from dali_pipes.trainers.multilingual.candidates import Candidates
     from dali_pipes.trainers.multilingual.matching import fit_matcher, retrieval_by_language
     from dali_pipes.trainers.multilingual.method import MultilingualContrast
     from dali_pipes.trainers.multilingual.settings import MultilingualSettings
@@ -78,7 +80,9 @@ def measure(
         language: (own["text_to_image_r1"] + own["image_to_text_r1"]) / 2
         for language, own in sorted(found.items(), key=lambda item: item[0] != "en")
     }
-    return scores | {"Mean": statistics.mean(scores.values())}
+    weak = Candidates(test, settings.model_copy(update={"pairs": "weak", "negatives": 9}))
+    first = method.positive_first(test, weak.draw(weak.images, np.random.default_rng(0)))
+    return scores | {"Mean": statistics.mean(scores.values()), "Weak positive first": first}
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ import numpy as np
 import pytest
 import torch
 
-import dali_pipes.cli.image_text  # noqa: F401
 from dali_pipes.cli import app
 from dali_pipes.errors import DataError
 from dali_pipes.trainers import CNInfoNCE, weak_pair_loss

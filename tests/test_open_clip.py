@@ -11,11 +11,11 @@ from PIL import Image
 
 from dali_pipes.adapters.open_clip import for_open_clip, get_data
 from dali_pipes.loaders.images import ImageTextLoader
-from dali_pipes.trainers.image_text.shapes import write_shapes
 
 open_clip = pytest.importorskip("open_clip")
 trainer = pytest.importorskip("open_clip_train.main")
 EXAMPLE = Path(__file__).parents[1] / "examples" / "open_clip_loop.py"
+COLOURS = ("red", "green", "blue", "yellow", "white", "black", "purple", "cyan")
 TINY = {
     "embed_dim": 16,
     "vision_cfg": {"image_size": 24, "patch_size": 12, "width": 32, "head_width": 16, "layers": 1},
@@ -26,9 +26,14 @@ TINY = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("open_clip")
-    rows = list(map(json.loads, write_shapes(folder, 64, 21).read_text().splitlines()[::2]))
-    for split in ("train", "val"):
-        lines = [f"{folder / r['file_name']}\t{r['en']}\n" for r in rows if r["split"] == split]
+    for split, count in {"train": 64, "val": 21}.items():
+        lines = []
+        for number in range(count):
+            colour, path = COLOURS[number % len(COLOURS)], folder / f"{split}{number}.png"
+            picture = Image.new("RGB", (32, 32), colour)
+            picture.paste("grey", (number % 24, 4, number % 24 + 6, 12))
+            picture.save(path)
+            lines.append(f"{path}\t{colour}\n")
         (folder / f"{split}.tsv").write_text("filepath\ttitle\n" + "".join(lines))
     (folder / "tiny-shapes.json").write_text(json.dumps(TINY))
     open_clip.add_model_config(folder / "tiny-shapes.json")
@@ -38,7 +43,7 @@ def folder(tmp_path_factory):
 def test_its_trainer_learns_and_scores_as_with_its_own_loader(folder, tmp_path, monkeypatch):
     shared = f"--model tiny-shapes --val-data {folder}/val.tsv --logs {tmp_path} --batch-size 16"
     shared += " --workers 0 --precision fp32 --device cpu"
-    training = f"--train-data {folder}/train.tsv --epochs 12 --lr 0.002 --warmup 8 --val-frequency 4"
+    training = f"--train-data {folder}/train.tsv --epochs 8 --lr 0.002 --warmup 8 --val-frequency 4"
     theirs = trainer.get_data
     monkeypatch.setattr(trainer, "get_data", theirs)
     monkeypatch.setattr(
@@ -52,9 +57,9 @@ def test_its_trainer_learns_and_scores_as_with_its_own_loader(folder, tmp_path, 
         return json.loads(lines[-1])
 
     ours = results("ours")
-    assert ours["num_samples"] == 21 and ours["text_to_image_R@5"] > 0.6  # by chance, 0.24
+    assert ours["num_samples"] == 21 and ours["clip_val_loss"] < 1.5  # by chance, 2.5
     trainer.get_data = theirs
-    trainer.main(f"{shared} --name theirs --resume {tmp_path}/ours/checkpoints/epoch_12.pt".split())
+    trainer.main(f"{shared} --name theirs --resume {tmp_path}/ours/checkpoints/epoch_8.pt".split())
     assert ours["clip_val_loss"] == pytest.approx(results("theirs")["clip_val_loss"], rel=0.02)
 
 

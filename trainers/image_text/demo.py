@@ -29,7 +29,7 @@ _SHARED = {
 def run_demo(kind: type[CaptionSettings], method: Any, out: Path, flags: Mapping[str, Any]) -> None:
     """Train `method` in `out`, and plot its loss and its validation in `out`/demo.png."""
     join_ranks(flags.get("device", "auto"))
-    own: dict[str, Any] = {"text_encoder": "words", "tune": "both", "projection": 32}
+    own: dict[str, Any] = {"text_encoder": "words", "tune": "image", "projection": 32}
     if kind.trainer == "multilingual":
         own = {"text_encoder": str(out.absolute() / "text-model"), "fusion_layers": 2}
         on_first_rank(lambda: shapes.write_text_model(out / "text-model"))

@@ -20,7 +20,6 @@ from dali_pipes.trainers.pretrained import cached, files_digest, weights_digest
 from dali_pipes.trainers.run import Run
 from dali_pipes.trainers.step import autocast
 
-IMAGES_AT_ONCE = 32
 E = TypeVar("E", bound=nn.Module)
 
 
@@ -115,11 +114,11 @@ class Embedder(nn.Module):
         source = sources[0] if len(sources) == 1 else sources
         return ImageTextLoader(source, batch_size, device=self.device, **own | keywords)
 
-    def corpus(self, sources: Sequence[Path], **keywords: Any) -> Corpus:
+    def corpus(self, sources: Sequence[Path], batch_size: int = 32, **keywords: Any) -> Corpus:
         """The usable images of some sources, through the image encoder. Ranks share the work."""
         how = self.encoder("image").preprocessing
         still = presets.evaluation(1, stride=None, zoom=how.zoom) | {"captions": "first"}
-        with self.open(sources, IMAGES_AT_ONCE, **still | keywords) as loader:
+        with self.open(sources, batch_size, **still | keywords) as loader:
             if "image" in self.frozen:
                 key = self.cache_key("image") | asdict(how) | {"files": files_digest(loader.paths)}
                 found = cached(key, lambda: self._encode(loader))

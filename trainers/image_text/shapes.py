@@ -60,7 +60,7 @@ def write_shapes(folder: Path, train: int = 384, val: int = 96) -> Path:
 def image_encoder() -> nn.Module:
     """Two convolutions whose output keeps each quarter of the picture apart."""
     layers = [nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
-    encoder = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+    encoder = nn.Sequential(*layers, nn.BatchNorm2d(32), nn.AdaptiveAvgPool2d(2), nn.Flatten())
     encoder.preprocessing = {"size": SIZE}  # type: ignore[assignment]
     return encoder
 

@@ -32,7 +32,7 @@ def load(model: type[M], settings: type[CaptionSettings], run: Run, asked: Embed
 def read(model: Embedder, source: Path, asked: EmbedSettings, split: str | None) -> Corpus:
     """The images of `source`, with their captions if they have any and the model reads text."""
     options = asked.model_dump(include={"root", "classes", "columns", "encoding"})
-    corpus = model.corpus([source], captions=None, split=split, **options)
+    corpus = model.corpus([source], asked.batch_size, captions=None, split=split, **options)
     if model.reads_text:
         return corpus
     silent = [()] * len(corpus.paths)

@@ -76,9 +76,9 @@ class Fusion(Embedder):
     def states(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """What `forward` takes of some texts."""
         with self.autocast():
-            parts = [part.to(self.device) for part in self.encoder("text")(texts)]
+            parts = self.encoder("text")(texts)
         lengths = torch.tensor(list(map(len, parts)), device=self.device)
-        padded = pad_sequence(parts, batch_first=True)
+        padded = pad_sequence(parts, batch_first=True).to(self.device)
         return padded, torch.arange(padded.shape[1], device=self.device) < lengths[:, None]
 
     def keep(self, texts: Sequence[str]) -> None:

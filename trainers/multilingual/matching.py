@@ -15,7 +15,7 @@ from dali_pipes.trainers.image_text.corpus import Corpus
 from dali_pipes.trainers.image_text.embedder import Embedder
 
 MOST_PAIRS = 20_000
-COMPONENTS = 96
+COMPONENTS, SHRINKAGE = 256, 0.6
 
 
 def fit_matcher(model: Embedder, corpus: Corpus, texts: Tensor | None = None) -> Pipeline:
@@ -37,7 +37,7 @@ def fit_matcher(model: Embedder, corpus: Corpus, texts: Tensor | None = None) ->
     components = PCA(
         min(COMPONENTS, count // 4, features.shape[1] - 1), whiten=True, random_state=0
     )
-    matcher = make_pipeline(components, QuadraticDiscriminantAnalysis(reg_param=0.3))
+    matcher = make_pipeline(components, QuadraticDiscriminantAnalysis(reg_param=SHRINKAGE))
     return matcher.fit(features, np.arange(len(features)) < len(texts))
 
 

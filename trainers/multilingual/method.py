@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from dali_pipes.trainers.distributed import mean_over_ranks
+from dali_pipes.trainers.image_text.corpus import Corpus
 from dali_pipes.trainers.image_text.embedder import Frozen
 from dali_pipes.trainers.logs import say
 from dali_pipes.trainers.method import Encode, Loader, Method
-from dali_pipes.trainers.multilingual.candidates import Candidates
+from dali_pipes.trainers.multilingual.candidates import Candidates, Drawn
 from dali_pipes.trainers.multilingual.fusion import Fusion
 from dali_pipes.trainers.multilingual.loss import candidate_losses, log_probabilities
 from dali_pipes.trainers.multilingual.settings import MultilingualSettings
@@ -74,15 +75,17 @@ class MultilingualContrast(Method):
         return {"loss": means["contrastive"] + regularisers, **means}
 
     def validate(self, epoch: int) -> Mapping[str, float]:
-        """How often, in percent, a held-out anchor is nearest to its positive."""
         if not self.best_metric:
             return {}
-        image, texts, valid, _ = self.questions
-        joint = self.model.embed_pairs(
-            self.val, image.repeat_interleave(texts.shape[1]), texts.flatten()
-        )
-        odds = log_probabilities(joint.unflatten(0, texts.shape), self.settings.temperature, valid)
-        return {"positive_first": 100 * float((odds[:, 0] > odds[:, 1:].amax(1)).float().mean())}
+        return {self.best_metric: self.positive_first(self.val, self.questions)}
+
+    def positive_first(self, corpus: Corpus, drawn: Drawn) -> float:
+        """How often, in percent, an anchor is nearer to its positive than to any negative."""
+        images = drawn.image.repeat_interleave(drawn.texts.shape[1])
+        joint = self.model.embed_pairs(corpus, images, drawn.texts.flatten())
+        joint = joint.unflatten(0, drawn.texts.shape)
+        odds = log_probabilities(joint, self.settings.temperature, drawn.valid)
+        return 100 * float((odds[:, 0] > odds[:, 1:].amax(1)).float().mean())
 
     def exports(self) -> Mapping[str, nn.Module]:
         parts = {"layers": self.model.layers, "to_tokens": self.model.to_tokens}
