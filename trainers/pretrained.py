@@ -291,7 +291,9 @@ def _loading(name: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in ("timm", "transformers"):
             raise
-        raise ValueError(f"{name} needs {error.name}: pip install 'dali-pipes[train]'") from None
+        raise ValueError(
+            f"{name} needs {error.name}; in the checkout: pip install '.[train]'"
+        ) from None
     except (OSError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"cannot load the encoder {name!r}: {cause}") from error

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dali_pipes.cli.train import Config, Demo, Out, _needing_extra, train
+from dali_pipes.cli.train import Config, Demo, Out, needing_extra, train
 from dali_pipes.trainers.flags import with_flags
 from dali_pipes.trainers.image_text.settings import CaptionSettings, ImageTextSettings
 from dali_pipes.trainers.multilingual.settings import MultilingualSettings
@@ -49,7 +49,7 @@ def _train(
     if not demo and (out is None or not (data or config)):
         raise ValueError("give CAPTIONS and --out FOLDER, or try --demo")
     settings = None if demo else kind.load(config, **flags, **({"data": data} if data else {}))
-    with _needing_extra():
+    with needing_extra():
         method = getattr(import_module(f"dali_pipes.trainers.{kind.trainer}.method"), name)
         if settings is None:
             from dali_pipes.trainers.image_text.demo import run_demo

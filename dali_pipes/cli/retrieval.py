@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from dali_pipes.cli import options
-from dali_pipes.cli.train import Config, Out, RunFolder, _needing_extra, train
+from dali_pipes.cli.train import Config, Out, RunFolder, needing_extra, train
 from dali_pipes.errors import DataError
 from dali_pipes.trainers.flags import with_flags
 from dali_pipes.trainers.retrieval.settings import RetrievalSettings
@@ -29,7 +29,7 @@ def retrieval(
     if demo:
         if data is not None or config is not None:
             raise ValueError("--demo makes its own data and settings; leave out DATA and --config")
-        with _needing_extra():
+        with needing_extra():
             from dali_pipes.trainers.retrieval.demo import run_demo
 
             run_demo(out or Path("runs/retrieval-demo"), flags)
@@ -37,7 +37,7 @@ def retrieval(
     if out is None or (data is None and config is None):
         raise ValueError("give DATA and --out FOLDER, or try --demo")
     settings = RetrievalSettings.load(config, **flags, **({"data": data} if data else {}))
-    with _needing_extra():
+    with needing_extra():
         from dali_pipes.trainers.retrieval import commands
 
         commands.train(settings, out)
@@ -61,7 +61,7 @@ def search(
     texts, videos = text or [], video or []
     if not (texts or videos) or not all(map(str.strip, texts)):
         raise ValueError("give --text with some words, or --video FILE")
-    with _needing_extra():
+    with needing_extra():
         from dali_pipes.trainers.retrieval.commands import Retriever
 
         retriever = Retriever(run, device=device)
@@ -104,7 +104,7 @@ def select_pairs(
         raise ValueError("--min-disagreement and --max-similarity are for --rule disagreement")
     files = [file for place in labels or () for file in _sheets(place)]
     settings = SelectionSettings.load(pool=pool, labels=files, **flags)
-    with _needing_extra():
+    with needing_extra():
         from dali_pipes.trainers.selection.commands import select
 
         select(settings, out, budget=budget, rule=rule, count=candidates, run=run, **limits)

@@ -43,7 +43,7 @@ def video(
     if demo:
         if data is not None or config is not None:
             raise ValueError("--demo makes its own data and settings; leave out DATA and --config")
-        with _needing_extra():
+        with needing_extra():
             from dali_pipes.trainers.video.demo import run_demo
 
             run_demo(out or Path("runs/video-demo"), flags)
@@ -51,7 +51,7 @@ def video(
     if out is None or (data is None and config is None):
         raise ValueError("give DATA and --out FOLDER, or try --demo")
     settings = VideoSettings.load(config, **flags, **({"data": data} if data else {}))
-    with _needing_extra():
+    with needing_extra():
         from dali_pipes.trainers.loop import fit
         from dali_pipes.trainers.video.method import VideoContrast
 
@@ -65,7 +65,7 @@ def evaluate(run: RunFolder, **flags: Any) -> None:
     from dali_pipes.trainers.distributed import rank
     from dali_pipes.trainers.run import Run
 
-    with _needing_extra():
+    with needing_extra():
         scores = _commands(Run(run)).evaluate(Run(run), settings)
     if rank() == 0:
         print(json.dumps(scores, indent=2))
@@ -93,7 +93,7 @@ def embed(
 
     commands = _commands(Run(run))
     out.parent.mkdir(parents=True, exist_ok=True)
-    with _needing_extra():
+    with needing_extra():
         arrays = commands.embed(Run(run), data, settings)
     if rank() == 0:
         with replacing(out) as file:
@@ -113,10 +113,12 @@ def _commands(run: "Run") -> ModuleType:
 
 
 @contextmanager
-def _needing_extra() -> Iterator[None]:
+def needing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
         if error.name not in _TRAIN_EXTRA:
             raise
-        raise ValueError(f"{error.name} is missing: pip install 'dali-pipes[train]'") from None
+        raise ValueError(
+            f"{error.name} is missing; in the checkout: pip install '.[train]'"
+        ) from None
