@@ -79,7 +79,7 @@ class MediaFile:
 
     def read(self, count: int) -> bytes:
         try:
-            data = self.read_at(self._position, count)
+            data = b"" if self._error else self.read_at(self._position, count)
         except OSError as error:
             self._error, data = error, b""
         self._position += len(data)

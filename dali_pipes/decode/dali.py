@@ -1,6 +1,5 @@
 """Decoding with DALI: NVDEC on a GPU, and the same graph on the CPU for VP9."""
 
-import queue
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +9,11 @@ from numpy.typing import NDArray
 
 from dali_pipes import colour
 from dali_pipes.decode.pictures import Pictures, form_of, packed_planes
+from dali_pipes.decode.pipelines import Pipelines
 from dali_pipes.index.entry import Entry, Stream
 
 MOST_VIDEOS = 4
 """In one run of a pipeline, which decodes them side by side."""
-_MOST_PIPELINES = 8  # an H100 has seven NVDEC engines
 _SMALLEST_SIDE = {"h264": 64, "hevc": 144, "vp9": 128}
 _LARGEST_SIDE = {"h264": 4096, "hevc": 8192, "vp9": 8192}
 
@@ -54,55 +53,31 @@ def obstacle(entry: Entry, *, gpu: bool, any_colour: bool) -> str:
     return ""
 
 
-def _pipeline(device: torch.device) -> Any:
-    from nvidia.dali import Pipeline, fn, types
+def _graph(device: str) -> list[Any]:
+    from nvidia.dali import fn, types
 
-    gpu = device.type == "cuda"
-    pipeline = Pipeline(
-        batch_size=MOST_VIDEOS,
-        num_threads=MOST_VIDEOS if gpu else 1,
-        device_id=device.index if gpu else None,
-        prefetch_queue_depth=1,
-        exec_dynamic=True,  # outputs are the caller's, and outlive the next run
+    videos = fn.decoders.video(
+        fn.external_source(name="mp4", dtype=types.UINT8, ndim=1),
+        frames=fn.external_source(name="places", dtype=types.INT32, ndim=1),
+        device=device,
+        pad_mode="none",  # the default would pad with black frames
+        affine=False,
     )
-    with pipeline:
-        videos = fn.decoders.video(
-            fn.external_source(name="mp4", dtype=types.UINT8, ndim=1),
-            frames=fn.external_source(name="places", dtype=types.INT32, ndim=1),
-            device="mixed" if gpu else "cpu",
-            pad_mode="none",  # the default would pad with black frames
-            affine=False,
-        )
-        pipeline.set_outputs(videos)
-    pipeline.build()
-    return pipeline
+    return [videos]
 
 
 class DaliDecoder:
     """A few pipelines, built when first needed and shared by threads."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        for _ in range(_MOST_PIPELINES):
-            self._idle.put(None)
+        self._pipelines = Pipelines(device, MOST_VIDEOS, _graph)
 
     def decode(self, videos: Sequence[Thinned]) -> list[Pictures]:
         """Packed RGB on the device, ordered on torch's current stream. One failure fails all."""
-        gpu = self._device.type == "cuda"
-        pipeline, healthy = self._idle.get(), None
-        try:
-            pipeline = pipeline or _pipeline(self._device)
-            stream = torch.cuda.current_stream(self._device).cuda_stream if gpu else None
-            inputs = {
-                "mp4": [each.mp4 for each in videos],
-                "places": [each.places for each in videos],
-            }
-            (decoded,) = pipeline.run(stream, **inputs)
-            healthy = pipeline
-        finally:
-            self._idle.put(healthy)  # what a failed pipeline does next is not documented
-        return [_pictures(each, decoded, i, gpu) for i, each in enumerate(videos)]
+        (decoded,) = self._pipelines.run(
+            mp4=[each.mp4 for each in videos], places=[each.places for each in videos]
+        )
+        return [_pictures(each, decoded, i, self._pipelines.gpu) for i, each in enumerate(videos)]
 
 
 def _pictures(video: Thinned, decoded: Any, place: int, gpu: bool) -> Pictures:

@@ -91,7 +91,7 @@ def numbered(container: Any, video: av.VideoStream) -> Iterator[av.Packet]:
 def _renumbered(packet: av.Packet, number: int) -> av.Packet:
     if packet.is_discard:  # the decoder would drop its picture, and the flag cannot be cleared
         hidden, packet = packet, av.Packet(packet.size)
-        packet.update(hidden)
+        packet.update(bytes(hidden))
         for side_data in hidden.iter_sidedata():
             packet.set_sidedata(side_data)
     packet.pts, packet.dts = number, None

@@ -64,8 +64,12 @@ def _tainted(entry: Entry, packets: NDArray[np.int64]) -> NDArray[np.bool_]:
     A decoder may notice damage some pictures late, so the whole group of pictures counts, with
     the pictures that lead the next group.
     """
+
+    def group_of(packets: NDArray[np.integer]) -> NDArray[np.int64]:
+        leading = entry.packets["flags"][packets] & LEADING > 0
+        return np.searchsorted(entry.keys, packets, "right") - 1 - leading
+
     hit = np.zeros(len(entry.keys), bool)
-    hit[np.searchsorted(entry.keys, packets, "right") - 1] = True
-    groups = np.searchsorted(entry.keys, entry.shown, "right") - 1
-    leading = entry.packets["flags"][entry.shown] & LEADING > 0
-    return hit[groups] | hit[groups - leading]
+    hit[group_of(packets)] = True
+    own = np.searchsorted(entry.keys, entry.shown, "right") - 1
+    return hit[own] | hit[group_of(entry.shown)]

@@ -46,11 +46,11 @@ class Demuxed(NamedTuple):
 
 def checksum(frame: av.VideoFrame) -> int:
     """Of every fourth row of the first plane. A wrong reference shows there."""
-    plane = frame.planes[0]
+    plane: Any = frame.planes[0]
     if plane.line_size < 0:  # stored bottom up
-        return zlib.crc32(np.ascontiguousarray(frame.to_ndarray(format="rgb24")))
+        return zlib.crc32(frame.to_ndarray(format="rgb24").tobytes())
     rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
-    return zlib.crc32(np.ascontiguousarray(rows[::4, : plane.width]))
+    return zlib.crc32(rows[::4, : plane.width].tobytes())
 
 
 def demux(file: MediaFile) -> Demuxed:
@@ -64,7 +64,9 @@ def demux(file: MediaFile) -> Demuxed:
         unpacker = Unpacker(extradata) if decoder.name == "mpeg4" else None
         # These change the decoder's state from outside the packets' bytes.
         outside = ["new_extradata", "param_change", *["palette"] * (decoder.pix_fmt == "pal8")]
-        rows, facts, stamps, offsets, first, plain = [], [], [], [], None, False
+        rows: list[tuple[int, ...]] = []
+        offsets: list[int] = []
+        facts, stamps, first, plain = [], [], None, False
         for packet in container.demux(video):
             if not packet.size:
                 continue

@@ -51,8 +51,8 @@ def _entry(demuxed: Demuxed, order: Order, access: Access) -> Entry:
     carries_on[0] |= not demuxed.facts[0].key
     packets["frame"], packets["flags"] = frames, order.flags | leading * LEADING | carries_on * OPEN
 
-    shown = np.flatnonzero((frames >= 0) & ~demuxed.hidden)
-    shown = shown[np.argsort(frames[shown])].astype(np.int32)
+    visible = np.flatnonzero((frames >= 0) & ~demuxed.hidden)
+    shown = visible[np.argsort(frames[visible])].astype(np.int32)
     reasons = [each.irregular for each in demuxed.facts if each.irregular]
     if (frames == NO_PICTURE).any():
         reasons.append("a packet holds no picture")
@@ -61,8 +61,9 @@ def _entry(demuxed: Demuxed, order: Order, access: Access) -> Entry:
         reasons.append("its open groups of pictures begin with references")
     irregular = reasons[0] if reasons else ""
     rate, times = _timing(demuxed, shown)
-    keys = keys.astype(np.int32)
-    return Entry(demuxed.stream, packets, shown, keys, rate, times, access, irregular)
+    return Entry(
+        demuxed.stream, packets, shown, keys.astype(np.int32), rate, times, access, irregular
+    )
 
 
 def _checksums(file: MediaFile, entry: Entry, frames: NDArray[np.int64]) -> list[int] | None:
@@ -97,7 +98,7 @@ def _after_trials(file: MediaFile, demuxed: Demuxed, order: Order) -> Entry:
 
     if entry.access != "plain":
         if not passes(0):
-            return _entry(demuxed, order._replace(flags=order.flags & LEAD_IN), "plain")
+            return _entry(demuxed, order._replace(flags=order.flags & np.uint8(LEAD_IN)), "plain")
         # H.264 may refer past any open keyframe. Elsewhere one speaks for all with like headers.
         verdicts: dict[int, bool] = {}
         keys = order.keys.copy()

@@ -19,11 +19,12 @@ _BLOCK = 8
 _REACH = 4  # pixels that a block may move from frame to frame
 _FLASH = 3  # a change that is undone within this many frames is a flash
 _AROUND = 5  # frames on each side that say how lively a shot is
-_LEAST_STEP = 5.0  # in levels, as is the next
+_STILL_STEP = 4.0  # in levels, as is the next
 _LEAST_CONTRAST = 12.0
-_SUDDEN = 1.7  # times the usual step, to be looked at more closely
+_SUDDEN = 2.0  # times the usual step, to be looked at more closely
 _UNLIKE = 0.25
-_STANDS_OUT = 2.0  # times the usual unlikeness
+_SUDDEN_AND_UNLIKE = 0.9  # their product: a jump within a still scene needs less unlikeness
+_STANDS_OUT = 1.5  # times the usual unlikeness
 
 
 class CutFinder:
@@ -51,7 +52,7 @@ class CutFinder:
     def _judge(self, later: int) -> None:
         """Decide on the frame that has `later` frames after it."""
         at = len(self._recent) - 1 - later
-        if at > 0 and self._steps[at] > _LEAST_STEP and self._is_cut(at):
+        if at > 0 and self._steps[at] > _SUDDEN * _STILL_STEP and self._is_cut(at):
             self._cuts.append(self._count - 1 - later)
 
     def _is_cut(self, at: int) -> bool:
@@ -59,10 +60,11 @@ class CutFinder:
         # The second liveliest neighbour is "usual": frames may repeat, and another cut may be near.
         others = sorted((i for i in range(1, len(frames)) if i != at), key=steps.__getitem__)
         usual = others[-2:][0] if len(others) > 1 else None
-        if usual and steps[at] < _SUDDEN * steps[usual]:
+        suddenness = steps[at] / max(steps[usual] if usual else 0, _STILL_STEP)
+        if suddenness < _SUDDEN:
             return False
         found = unlikeness(frames[at - 1], frames[at])
-        if found < _UNLIKE:
+        if found < max(_UNLIKE, _SUDDEN_AND_UNLIKE / suddenness):
             return False
         if usual and found < _STANDS_OUT * unlikeness(frames[usual - 1], frames[usual]):
             return False
