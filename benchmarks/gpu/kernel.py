@@ -76,7 +76,7 @@ def _dali(clips: torch.Tensor, size: int, device: str) -> Callable[[], object]:
             name="clips", device="gpu" if gpu else "cpu", layout="FHWC", no_copy=True
         )
         pipeline.set_outputs(dali_view(source, None, size))  # without the noise, in its favour
-    return lambda: pipeline.run(clips=clips)
+    return lambda: pipeline.run(clips=clips if gpu else clips.numpy())
 
 
 def _one(device: str, videos: int, shape: tuple[int, int], size: int) -> dict[str, Any]:

@@ -164,7 +164,9 @@ class Router:
         for sample in videos.usable[videos.rows["kind"][videos.usable] == kind][:4].tolist():
             with suppress(*FILE_ERRORS):
                 entry = videos.entry(sample)
-                frames = np.unique(np.minimum([1, 6, 7, 16], entry.frame_count - 1))
+                # Some from the start, and one that needs a jump to the last keyframe.
+                late = max(entry.packets["frame"][entry.keys[-1]], 0) + 2
+                frames = np.unique(np.minimum([1, 6, 7, 16, late], entry.frame_count - 1))
                 wanted = Wanted(sample, entry, frames)
                 expected = self._thumbnails(self._with_ffmpeg(wanted))
                 try:
