@@ -20,7 +20,7 @@ from dali_pipes.benchmarks.flickr_splits import ENGLISH, spread, write_splits
 EPOCHS = {8: 12, 32: 24, 128: 48}
 """By batch size."""
 LOSSES = ("infonce", "cn-infonce")
-TEMPERATURES = (0.03, 0.07, 0.15, 0.3)
+TEMPERATURES = (0.015, 0.03, 0.07, 0.15, 0.3)
 FIGURES = {"text_to_image_r1": 1, "image_to_text_r1": 1, "rsum": 1, "w": 2}
 """With the digits to show."""
 

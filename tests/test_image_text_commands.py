@@ -112,8 +112,8 @@ def test_a_stopped_run_ends_with_the_weights_of_an_unbroken_one(kind, data, tmp_
 
 
 def test_two_processes_train_resume_evaluate_and_embed(data, tmp_path):
-    commands = []
-    for kind in KINDS:
+    commands, kinds = [], {"heads": [2, 4], "both": [1, 2], "multilingual": [2, 4]}
+    for kind in kinds:
         train = training(kind, data, tmp_path / kind, "--chunk-size", 6 if kind == "both" else 99)
         commands += [["stop", *train], train]
     for kind in ("heads", "multilingual"):
@@ -125,8 +125,7 @@ def test_two_processes_train_resume_evaluate_and_embed(data, tmp_path):
     subprocess.run(
         [*torchrun, __file__, json.dumps(commands, default=str)], check=True, timeout=600
     )
-    for kind in KINDS:
-        steps = [1, 2] if kind in ("both", "views") else [2, 4]  # Pictures come in whole batches.
+    for kind, steps in kinds.items():  # Pictures come in whole batches, so in fewer steps.
         assert [record["step"] for record in read_metrics(Run(tmp_path / kind))] == steps
     for run in (tmp_path / "heads", tmp_path / "multilingual"):
         assert last_scores(run) == scores(run, "--test", data, "--split", "val")

@@ -85,7 +85,7 @@ def get_data(
     for name, source in {"train": args.train_data, "val": args.val_data}.items():
         if not source:
             continue
-        own = presets.clip(train=name == "train") | shared
+        own: dict[str, Any] = presets.clip(train=name == "train") | shared
         if name == "train":
             own["augment"] = Augment.only(area=preprocess_fns[0].transforms[0].scale)
         else:  # Only rank 0 validates.

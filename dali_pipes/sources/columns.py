@@ -94,7 +94,8 @@ def _captions(table: Table, positions: Positions, translated: bool) -> list[tupl
     if len(columns) > 1 or any(languages):
         translated = translated and all(languages) and not positions.get("group")
         captions = [in_languages(row, languages, translated) for row in zip(*columns, strict=True)]
-    for role, parse in (("language", language_code), ("group", group_of), ("target", str)):
+    parsers: dict[str, Any] = {"language": language_code, "group": group_of, "target": str}
+    for role, parse in parsers.items():
         for i in positions.get(role, ()):
             rows = zip(captions, map(_text, table.columns[i]), strict=True)
             captions = [tagged(own, **{role: parse(x)}) if x else own for own, x in rows]

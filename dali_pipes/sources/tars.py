@@ -160,7 +160,7 @@ def _describe(texts: list[str | None], fields: dict[str, list[str]]) -> list[Any
     record = json.loads(document) if document else {}
     if not isinstance(record, dict):
         record = {}
-    found = {
+    found: dict[str, Any] = {
         "label": label or record.get("label", record.get("labels")),
         "caption": record.get("captions") or caption or record.get("caption"),
         "language": [record.get(name) for name in ("language", "lang", "LANGUAGE")],

@@ -57,7 +57,9 @@ class Embedder(nn.Module):
         cls, run: Run, kind: type[CaptionSettings], device: torch.device, **now: Any
     ) -> Self:
         """A run's best model, in eval mode. `now` replaces settings of the machine."""
-        checkpoint = on_first_rank(lambda: run.read_checkpoint() | {"optimizer": None})
+        checkpoint: dict[str, Any] = on_first_rank(
+            lambda: run.read_checkpoint() | {"optimizer": None}
+        )
         model = cls(kind.parse(checkpoint["settings"] | now), device, None)
         weights = (checkpoint["best"] or checkpoint["method"]).items()
         model.load_state_dict({k[6:]: v for k, v in weights if k.startswith("model.")})

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -75,7 +76,7 @@ def write_text_model(folder: Path) -> None:
     phrases = (" ".join(each) for each in (*COLOURS.values(), *SIDES, *HEIGHTS, *SHAPES))
     words = sorted(set(re.findall(r"\w+", " ".join(phrases))))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", *words]
-    sizes = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 4}
+    sizes: dict[str, Any] = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 4}
     torch.manual_seed(0)
     BertModel(BertConfig(vocab_size=len(words), num_hidden_layers=2, **sizes)).save_pretrained(
         folder

@@ -140,7 +140,7 @@ class LowerLayers(nn.Module):
         )
         stack.layer, self.top = stack.layer[:cut], stack.layer[cut:]
         network.pooler = None
-        self.text.tokenizer.padding_side = "right"  # type: ignore[attr-defined]
+        self.text.tokenizer.padding_side = "right"  # type: ignore[union-attr]
         self.width: int = network.config.hidden_size
         self.kept: dict[str, Tensor] = {}
 

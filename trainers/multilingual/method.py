@@ -67,7 +67,9 @@ class MultilingualContrast(Method):
             joint, text, settings.temperature, drawn.valid
         )
         strict = drawn.strict.to(self.device)
-        has_text_term = {"strict": strict, "weak": ~strict, "all": True}[settings.text_pairs]
+        has_text_term = {"strict": strict, "weak": ~strict, "all": strict | True}[
+            settings.text_pairs
+        ]
         real = ~batch["filler"].repeat_interleave(settings.positives).to(self.device)
         terms = {"contrastive": contrastive, "kl": kl * ~strict, "text": text_only * has_text_term}
         means = {name: mean_over_ranks(term, real) for name, term in terms.items()}
