@@ -27,6 +27,7 @@ def evaluate(run: Run, asked: EvaluateSettings) -> dict[str, Any]:
         train = uses.read(model, asked.train, asked, asked.train_split)
     else:
         train = model.corpus(model.settings.data, split=model.settings.split)
+        model.keep(train.texts)  # Training left them in the cache.
     scores: dict[str, Any] = {"test_images": len(test.paths)}
     if asked.train and (uses.has_targets(train) or not train.texts):
         return scores | {"head": uses.head_scores(model, train, test, run, asked)}
