@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from joblib import cpu_count
 
 from dali_pipes.benchmarks.runner import Runner, Unavailable
-from dali_pipes.benchmarks.work import CONTENDERS, OURS, Contender, Work
+from dali_pipes.benchmarks.work import CONTENDERS, DECODE_FLOOR, OURS, WRITE_FLOOR, Contender, Work
 
 _NVDEC_ENGINES = 7
 
@@ -100,6 +100,7 @@ def compare(
     work: Work,
     *,
     peers: Sequence[str] | None = None,
+    floors: Sequence[str] = (DECODE_FLOOR, WRITE_FLOOR),
     repeats: int = 3,
     seconds: float = 3.0,
     cores: int | None = None,
@@ -126,7 +127,7 @@ def compare(
         for contender in CONTENDERS[work.kind]:
             name = contender.name
             named = peers is None or any(word.lower() in name.lower() for word in peers)
-            if contender.is_peer and not named:
+            if not named if contender.is_peer else name not in (OURS, *floors):
                 continue
             with excusing(name):
                 if contender.gpu and work.device == "cpu":
