@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import warnings
 
 import numpy as np
 import pytest
@@ -155,6 +156,7 @@ def test_threads_change_no_byte(photos, device):
     assert torch.equal(images(threads=1), images(threads=4, memory=2**20))
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_bad_images_and_empty_captions_are_named_and_fail_nothing(photos, tmp_path, device):
     good, png = photos[0].read_bytes(), io.BytesIO()
     Image.open(photos[0]).save(png, "PNG")
@@ -188,6 +190,12 @@ def test_bad_images_and_empty_captions_are_named_and_fail_nothing(photos, tmp_pa
         assert caption == loader.paths[image].name
         expected = reference.resize(shown(loader.paths[image])[None], SIZE)
         assert (found - expected).abs().mean() < DECODER_MEAN[device]
+
+
+def test_indexing_in_threads_leaves_warnings_as_they_were(photos, tmp_path):
+    before = list(warnings.filters)
+    ImageTextLoader(photos, 4, captions=None, threads=8, index=tmp_path)
+    assert not [each for each in warnings.filters if each not in before and each[2] is Warning]
 
 
 def test_tars_are_read_in_place(photos, tmp_path):

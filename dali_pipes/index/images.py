@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 import zlib
 from typing import Any
 
@@ -31,17 +30,16 @@ def scan_image(file: MediaFile, decode: bool = False) -> Entry:
         )
     data = file.read_at(0, file.size)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
-            (width, height), codec = image.size, _FOR_DALI.get(image.format or "", "other")
-            if width * height > MAX_PIXELS:
-                raise BrokenFile(f"it is {width}×{height}; the limit is {MAX_PIXELS:,} pixels")
-            if codec != "jpeg":
-                codec = "other" if getattr(image, "is_animated", False) else codec
-                image.load()
-                width, height = image.size
-            if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
-                width, height = height, width
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        (width, height), codec = image.size, _FOR_DALI.get(image.format or "", "other")
+        if width * height > MAX_PIXELS:
+            raise BrokenFile(f"it is {width}×{height}; the limit is {MAX_PIXELS:,} pixels")
+        if codec != "jpeg":
+            codec = "other" if getattr(image, "is_animated", False) else codec
+            image.load()
+            width, height = image.size
+        if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            width, height = height, width
     except Image.UnidentifiedImageError as error:
         raise BrokenFile("not an image, or its header is damaged") from error
     except Image.DecompressionBombError as error:
