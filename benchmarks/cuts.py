@@ -19,7 +19,7 @@ import numpy as np
 
 from dali_pipes.index.deep import deep_scan
 from dali_pipes.index.scan import scan
-from dali_pipes.media import Location, MediaFile
+from dali_pipes.media import Location, MediaFile, open_container
 
 OWN_CUTS = {
     "SOX5yA1l24A": (138, 219, 292),
@@ -46,7 +46,7 @@ def write_joins(clips: list[Path], folder: Path, count: int) -> dict[Path, list[
     """Write H.264 videos of twelve pieces each, and return their cuts."""
     frames = {}
     for path in clips:
-        with av.open(path, metadata_errors="ignore") as source:
+        with open_container(path) as source:
             scaler = av.video.reformatter.VideoReformatter()
             frames[path] = [
                 scaler.reformat(each, 320, 240, "yuv420p").to_ndarray()
@@ -67,7 +67,7 @@ def write_joins(clips: list[Path], folder: Path, count: int) -> dict[Path, list[
         with av.open(path, "w") as output:
             # With no keyframes at the cuts, the stream's structure gives nothing away.
             stream = output.add_stream("libx264", 25, {"preset": "veryfast", "sc_threshold": "0"})
-            stream.width, stream.height = 320, 240
+            stream.codec_context.width, stream.codec_context.height = 320, 240
             for picture in pictures:
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="yuv420p")))
             output.mux(stream.encode())

@@ -12,13 +12,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import av
 import torch
 
 from dali_pipes import VideoPairLoader
 from dali_pipes.benchmarks.compare import compare
 from dali_pipes.benchmarks.suite import Results
 from dali_pipes.benchmarks.work import DECODE_FLOOR, OURS, Work
+from dali_pipes.media import open_container
 from dali_pipes.prepare import prepare
 from dali_pipes.render.devices import choose_device
 
@@ -43,8 +43,8 @@ _PEERS = ["tuned", "decord", "PyAV", "OpenCV", "GPU", "CUDA", "PyNv", "DALI"]
 
 
 def _height(path: Path) -> int:
-    with av.open(path, metadata_errors="ignore") as container:
-        return container.streams.video[0].height
+    with open_container(path) as container:
+        return container.streams.video[0].codec_context.height
 
 
 def _psnr(originals: list[str], prepared: list[str], size: int) -> float:

@@ -30,6 +30,13 @@ class Location(NamedTuple):
     size: int = -1
 
 
+def open_container(file: Any, options: Any = None) -> Any:
+    """Open a path or a file for reading, whatever the encoding of its tags."""
+    # PyAV 18 fails on tags that are not UTF-8 unless told not to, and 19 refuses the keyword.
+    lenient: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+    return av.open(file, "r", options=options, **lenient)
+
+
 def retrying(read: Callable[[], T]) -> T:
     """Call `read` again, after a pause, while it fails with an I/O error that may pass."""
     for pause in RETRY_SECONDS:
@@ -104,7 +111,7 @@ class MediaFile:
         # With no protocol allowed, a playlist or a reference cannot open anything else.
         options = {"protocol_whitelist": "none", "max_pixels": str(MAX_SIDE**2), "threads": "1"}
         try:
-            container = av.open(self, "r", options=options, metadata_errors="ignore")
+            container = open_container(self, options)
         except av.FFmpegError as error:
             raise BrokenFile("not a video, or its header is missing or damaged") from error
         try:

@@ -26,10 +26,10 @@ def write_video(
     with av.open(f"file:{os.fspath(path)}", "w") as container:
         options = {name: str(value) for name, value in encoder_options.items()}
         stream: Any = container.add_stream(codec, fps, options)
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.pix_fmt = "yuv420p"
         for number, pixels in enumerate(frames):
             if not number:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -3,10 +3,11 @@
 import math
 from itertools import islice
 
-import av
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from dali_pipes.media import open_container
 
 # Tolerances, in levels of 255.
 KERNEL = 0.01  # float32 against float64
@@ -16,7 +17,7 @@ PYAV_MEAN = 2.0  # PyAV's RGB repeats chroma samples, rounds down, and clips bef
 
 def rgb_frames(path, numbers):
     """Each of `numbers` as (3, H, W) uint8, from a decode that starts at the start."""
-    with av.open(str(path), metadata_errors="ignore") as container:
+    with open_container(str(path)) as container:
         frames = enumerate(islice(container.decode(video=0), max(numbers) + 1))
         found = {n: frame.to_ndarray(format="rgb24") for n, frame in frames if n in numbers}
     return {number: torch.from_numpy(rgb).permute(2, 0, 1) for number, rgb in found.items()}

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import av
 import torch
 from joblib import cpu_count
 
@@ -21,6 +20,7 @@ from dali_pipes.benchmarks.suite import Results
 from dali_pipes.benchmarks.work import Work
 from dali_pipes.decode import pipelines
 from dali_pipes.loaders.routing import TOLERANCE
+from dali_pipes.media import open_container
 from dali_pipes.prepare import prepare
 
 _ENCODERS: dict[str, dict[str, Any]] = {
@@ -184,8 +184,9 @@ class Steps:
 
 
 def _size(path: Path) -> tuple[int, int]:
-    with av.open(path) as container:
-        return container.streams.video[0].height, container.streams.video[0].width
+    with open_container(path) as container:
+        decoder = container.streams.video[0].codec_context
+        return decoder.height, decoder.width
 
 
 def _nvdec_percent(device: str) -> int:

@@ -35,9 +35,11 @@ def _decord(path: str, choose: Choose, device: str) -> torch.Tensor:
 def _pyav(path: str, choose: Choose, device: str) -> torch.Tensor:
     import av
 
-    with av.open(path, metadata_errors="ignore") as container:
+    from dali_pipes.media import open_container
+
+    with open_container(path) as container:
         stream: Any = container.streams.video[0]
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         rate, start = stream.guessed_rate, stream.start_time or 0
         wanted = choose(stream.frames or int((container.duration or 0) * rate / av.time_base))
         ticks = 1 / (rate * stream.time_base)

@@ -9,6 +9,7 @@ from itertools import chain, groupby
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 from numpy.typing import NDArray
 

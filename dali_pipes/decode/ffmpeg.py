@@ -34,7 +34,7 @@ OnDamage = Callable[[int, str], object]
 def configure(decoder: av.VideoCodecContext) -> av.VideoCodecContext:
     """One thread a decoder: videos run in parallel, and the log stays on the calling thread."""
     decoder.thread_count = 1
-    options = {"max_pixels": str(MAX_SIDE**2), "err_detect": "crccheck"}
+    options: dict[str, Any] = {"max_pixels": str(MAX_SIDE**2), "err_detect": "crccheck"}
     decoder.flags |= av.codec.context.Flags.unaligned  # or a left margin is not cropped exactly
     decoder.options = options | ({"max_frame_delay": "1"} if decoder.name == "libdav1d" else {})
     return decoder

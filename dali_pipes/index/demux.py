@@ -157,7 +157,7 @@ def _describe(
     crop: tuple[int, ...],
 ) -> Stream:
     # The display matrix takes the stored (x, y) to (a·x + c·y, b·x + d·y).
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    matrix: Any = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, "i4")[:5].tolist()
     transposed = abs(b) > abs(a)
     aspect = float(video.sample_aspect_ratio or 1)

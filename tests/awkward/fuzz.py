@@ -21,7 +21,7 @@ from dali_pipes.decode.packets import StaleEntry
 from dali_pipes.errors import BrokenFile
 from dali_pipes.index.deep import deep_scan
 from dali_pipes.index.scan import scan
-from dali_pipes.media import Location, MediaFile, complaints
+from dali_pipes.media import Location, MediaFile, complaints, open_container
 from tests import awkward
 from tests.awkward.reference import digest, indexed, played, requests
 
@@ -77,7 +77,7 @@ def packet_starts(path: Path) -> np.ndarray:
 def signals(path: Path) -> set[str]:
     """What FFmpeg reports in a plain decode, heard without the product's own listening."""
     found = set()
-    with complaints(av.logging.WARNING) as messages, av.open(path, metadata_errors="ignore") as c:
+    with complaints(av.logging.WARNING) as messages, open_container(path) as c:
         video = c.streams.video[0]
         video.codec_context.thread_count = 1
         for packet in c.demux(video):

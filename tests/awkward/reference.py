@@ -7,7 +7,7 @@ import numpy as np
 
 from dali_pipes.decode import ffmpeg
 from dali_pipes.index.scan import scan
-from dali_pipes.media import Location, MediaFile
+from dali_pipes.media import Location, MediaFile, open_container
 
 
 def planes_of(frame):
@@ -32,7 +32,7 @@ def digest(frame, height=None, width=None):
 def played(source, each=digest):
     """`each` of every frame, in the order that they come out. Packets that fail are passed over."""
     found = []
-    with av.open(source, metadata_errors="ignore") as container:
+    with open_container(source) as container:
         video = container.streams.video[0]
         video.codec_context.thread_count = 1
         video.codec_context.flags |= av.codec.context.Flags.unaligned
