@@ -72,13 +72,19 @@ class Assembly:
         self._stale_in: defaultdict[int, set[int]] = defaultdict(set)
         self._lock = threading.Lock()
         self._parked: dict[int, tuple[Pictures, int]] = {}
-        self._submit(0, self._begin)
+        self._submit(self._begin)
 
     def cancel(self) -> None:
         self.result.cancel()
         self._drop_parked()
 
-    def _submit(self, cost: int, work: Callable[[], None], rows: Sequence[int] = ()) -> None:
+    def _submit(
+        self,
+        work: Callable[[], None],
+        rows: Sequence[int] = (),
+        cost: int = 0,
+        on_heap: bool = False,
+    ) -> None:
         def task() -> None:
             try:
                 if not self.result.done():
@@ -96,7 +102,7 @@ class Assembly:
             if self.result.done():
                 self._drop_parked()
 
-        self._shop.workers.submit(self._priority, cost, task)
+        self._shop.workers.submit(self._priority, cost, on_heap, task)
 
     def _drop_parked(self) -> None:
         with self._lock:
@@ -124,7 +130,8 @@ class Assembly:
         self._tiled: set[int] = set()
         self._chunks_left = len(chunks)
         for rows, cost, use_dali in chunks:
-            self._submit(cost, partial(self._make, rows, use_dali), rows)
+            on_heap = not use_dali or self._shop.renderer.device.type == "cpu"
+            self._submit(partial(self._make, rows, use_dali), rows, cost, on_heap)
 
     def _plan_round(self) -> None:
         shop, size, missing = self._shop, self._size, self._missing
@@ -272,7 +279,7 @@ class Assembly:
             last = not self._chunks_left
         if last:
             self._drop_parked()
-            self._submit(0, self._start_round if self._missing.any() else self._finish)
+            self._submit(self._start_round if self._missing.any() else self._finish)
 
     def _lacks(self, row: int) -> set[int]:
         """The donors whose tiles for `row` are not made yet."""
