@@ -84,6 +84,40 @@ def test_interlaced_frames_show_no_comb(name, device):
     assert max(map(comb, pictures)) < min(woven) / 5
 
 
+@pytest.mark.parametrize("order", ["tff", "bff"])
+@pytest.mark.parametrize(
+    ("encoding", "height"),
+    [
+        ("ffv1 -pix_fmt yuv420p", 64),
+        ("ffv1 -pix_fmt yuv444p", 63),
+        ("ffv1 -pix_fmt yuv422p10le", 64),
+        ("ffv1 -pix_fmt bgr0", 64),
+        ("ffv1 -pix_fmt gray", 63),
+        ("libx264 -qp 0 -flags +ildct -pix_fmt yuv420p", 64),
+    ],
+)
+def test_an_interlaced_frame_is_its_first_field(encoding, height, order, tmp_path, device):
+    """The fields are two ramps, far apart, so interpolating either one gives that ramp again."""
+    path, ramps = tmp_path / "fields.mkv", "format=gray,geq=20+Y+130*(Y-2*floor(Y/2))"
+    source = f"-f lavfi -i color=s=64x64:d=0.4 -vf scale=64:{height},{ramps},setfield={order}"
+    ffmpeg(source, f"-c:v {encoding}", path)
+    settings = {"frames": 4, "size": (height, 64), "device": device, **PLAINLY}
+    with VideoPairLoader([path], 1, **settings) as loader:
+        (batch,) = loader
+    expected = 20 + torch.arange(height)[:, None, None] + 130 * (order == "bff")
+    assert (batch.clips.cpu() - expected).abs().max() <= 2
+
+
+@pytest.mark.parametrize("transfer", ["smpte2084", "arib-std-b67"])
+def test_the_brightest_hdr_colours_do_not_wrap_round(transfer, tmp_path, device):
+    path, bluest = tmp_path / "bright.mkv", "format=yuv420p10le,geq=lum=1023:cb=1023:cr=512"
+    tags = f"-colorspace bt2020nc -color_trc {transfer}"
+    ffmpeg(f"-f lavfi -i color=s=64x64:d=0.4 -vf {bluest}", f"-c:v ffv1 {tags}", path)
+    with VideoPairLoader([path], 1, frames=4, size=8, device=device, **PLAINLY) as loader:
+        (batch,) = loader
+    assert batch.clips[..., 2].min() > 240
+
+
 @pytest.mark.parametrize("size", [(2, 2), (1, 1), (3, 5), (2, 64)])
 def test_tiny_frames_keep_their_colour(size, tmp_path, device):
     path = tmp_path / "tiny.mkv"

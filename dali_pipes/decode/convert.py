@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import lru_cache, partial
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 import av
@@ -13,7 +13,7 @@ import av.filter
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_pipes.decode import tones
+from dali_pipes.decode import fields, tones
 from dali_pipes.decode.pictures import HDR_TRANSFERS, UNTAGGED, Form, form_of, format_of
 from dali_pipes.index.entry import Format, Stream
 
@@ -27,15 +27,15 @@ def conform(frames: Iterable[av.VideoFrame], stream: Stream) -> Iterator[av.Vide
     wanted = (first.width, first.height, target.pixel_format, target, False, ())
     for (found, bottom_up), group in groupby(frames, partial(_layout, stream)):
         alike: Iterator[av.VideoFrame] = group
-        if found.interlaced:
-            alike = _deinterlaced(alike, found)
-        if (*found[:3], form_of(found), bottom_up, stream.crop) == wanted:
-            yield from alike
-            continue
-        graph = _kept_converter(found, first, stream.crop, _EXACT)
-        for frame in alike:
-            graph.push(frame)
-            yield graph.pull()
+        # Converting may mix the rows of the two fields, so it comes second where it can.
+        early = found.interlaced and fields.can_interpolate(found.pixel_format)
+        if early:
+            alike = _first_fields(alike, found)
+        if (*found[:3], form_of(found), bottom_up, stream.crop) != wanted:
+            alike = _through(_kept_converter(found, first, stream.crop, _EXACT), alike)
+        if found.interlaced and not early:
+            alike = _first_fields(alike, first._replace(pixel_format=target.pixel_format))
+        yield from alike
 
 
 def thumbnails(
@@ -77,7 +77,8 @@ def _converter(found: Format, first: Format, crop: tuple[int, ...], flags: str) 
         filters += _scaling(source, target, first, flags)
         # The scaler passes a frame through if it has nothing to do, even a bottom-up one.
         return _graph(found, *filters, *[("copy", "")] * (found[:3] == first[:3]))
-    deep = Form("gbrp12le", "rgb", True, (1, 1))
+    # At fewer bits `lut3d` is three times slower, and the scaler wraps the brightest colours round.
+    deep = Form("gbrp16le", "rgb", True, (1, 1))
     with tempfile.NamedTemporaryFile("w", suffix=".cube") as table:
         table.write(tones.cube(found.transfer))
         table.flush()
@@ -96,16 +97,23 @@ def _scaling(source: Form, target: Form, size: Format, flags: str) -> list[tuple
     return [("scale", options), ("format", target.pixel_format)]
 
 
-def _deinterlaced(frames: Iterable[av.VideoFrame], found: Format) -> Iterator[av.VideoFrame]:
-    # This filter looks at one frame alone, so a frame is the same whichever others are wanted.
-    graph = _graph(found, ("estdif", "mode=frame:interp=2p:rslope=1:redge=0"))
-    for frame in chain(frames, [None]):
-        graph.push(frame)
+def _first_fields(frames: Iterable[av.VideoFrame], found: Format) -> Iterator[av.VideoFrame]:
+    # PyAV does not say which field is first. The decoder may still refer to its own frame.
+    bottom_first = _graph(found, ("select", "eq(interlace_type,BOTTOMFIRST)"))
+    for frame in _through(_graph(found, ("copy", "")), frames):
+        bottom_first.push(frame)
         try:
-            while True:
-                yield graph.pull()
-        except (av.error.BlockingIOError, av.error.EOFError):
-            pass
+            bottom = bool(bottom_first.pull())
+        except av.error.BlockingIOError:
+            bottom = False
+        fields.keep_field(frame, bottom=bottom)
+        yield frame
+
+
+def _through(graph: Any, frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    for frame in frames:
+        graph.push(frame)
+        yield graph.pull()
 
 
 def _graph(found: Format, *filters: tuple[str, str]) -> Any:

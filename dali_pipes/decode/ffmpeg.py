@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -60,7 +60,7 @@ def new_decoder(stream: Stream) -> av.VideoCodecContext:
     decoder.colorspace, decoder.color_range = stream.format.colorspace, stream.format.color_range
     decoder.color_trc = stream.format.transfer
     decoder.codec_tag, decoder.bits_per_coded_sample = stream.tag, stream.bits_per_sample
-    decoder.reorder_depth = stream.reorder_depth
+    decoder.reorder_depth, decoder.field_order = stream.reorder_depth, stream.field_order
     if stream.codec == "rawvideo":
         decoder.pix_fmt = stream.format.pixel_format
     if stream.extradata:
@@ -109,31 +109,38 @@ def play(
                 yield frame
 
 
-def play_run(
-    file: MediaFile, entry: Entry, run: packets.Run, on_damage: OnDamage, *, rough: bool = False
+def play_runs(
+    file: MediaFile,
+    entry: Entry,
+    runs: Iterable[packets.Run],
+    on_damage: OnDamage,
+    *,
+    rough: bool = False,
 ) -> Iterator[av.VideoFrame]:
-    """Decode one run with a new decoder, so that nothing decoded before can change its pixels.
+    """Decode each run with a new decoder, so that nothing decoded before can change its pixels.
 
-    `rough` frames are good enough for thumbnails, and come sooner.
+    Runs are in the file's order. `rough` frames are good enough for thumbnails, and come sooner.
     """
-    start, flags = int(run[0]), entry.packets["flags"]
+    flags = entry.packets["flags"]
 
-    def unless_expected(packet: int, text: str) -> None:
+    def unless_expected(start: int, packet: int, text: str) -> None:
         own_key = entry.keys[np.searchsorted(entry.keys, packet, "right") - 1]
         lacks_references = flags[packet] & LEAD_IN or (flags[packet] & LEADING and own_key == start)
         if not lacks_references:
             on_damage(packet, text)
 
-    with ExitStack() as stack:
-        if entry.access == "direct":
-            decoder, source = new_decoder(entry.stream), packets.read(file, entry, run)
-        else:
-            container, video = stack.enter_context(file.demuxer())
-            decoder = new_decoder(entry.stream) if start else configure(video.codec_context)
-            source = packets.demux(container, video, entry, run)
-        if rough and decoder.name == "h264":  # HEVC's own checksums would fail
-            decoder.options["skip_loop_filter"] = "all"
-        yield from play(decoder, source, unless_expected, open_keys=(flags[run] & OPEN).any())
+    with nullcontext() if entry.access == "direct" else file.demuxer() as opened:
+        for run in runs:
+            start = int(run[0])
+            if opened is None:
+                decoder, source = new_decoder(entry.stream), packets.read(file, entry, run)
+            else:
+                decoder = new_decoder(entry.stream) if start else configure(opened[1].codec_context)
+                source = packets.demux(*opened, entry, run)
+            if rough and decoder.name == "h264":  # HEVC's own checksums would fail
+                decoder.options["skip_loop_filter"] = "all"
+            open_keys = (flags[run] & OPEN).any()
+            yield from play(decoder, source, partial(unless_expected, start), open_keys=open_keys)
 
 
 def _refuse(packet: int, text: str) -> None:
@@ -151,13 +158,12 @@ def decode_frames(
         return
     expected = entry.shown[frames].tolist()
     wanted, count = set(expected), 0
-    for run in packets.select(entry, frames):
-        for frame in play_run(file, entry, run, _refuse):
-            if frame.pts in wanted:
-                if count == len(expected) or frame.pts != expected[count]:
-                    raise packets.StaleEntry("its frames come out in another order than indexed")
-                count += 1
-                yield frame
+    for frame in play_runs(file, entry, packets.select(entry, frames), _refuse):
+        if frame.pts in wanted:
+            if count == len(expected) or frame.pts != expected[count]:
+                raise packets.StaleEntry("its frames come out in another order than indexed")
+            count += 1
+            yield frame
     if count < len(expected):
         raise packets.StaleEntry("the decoder left out a frame")
 

@@ -33,7 +33,7 @@ def _survey(file: MediaFile, entry: Entry) -> Entry:
     finder, seen = shots.CutFinder(), []
 
     run = np.arange(len(numbers))
-    played = ffmpeg.play_run(file, entry, run, troubles.setdefault, rough=True)
+    played = ffmpeg.play_runs(file, entry, [run], troubles.setdefault, rough=True)
     visible = (each for each in played if each.pts is not None and 0 <= numbers[each.pts] < count)
     for packet, thumbnail in thumbnails(visible, entry.stream, shots.HEIGHT, shots.WIDTH):
         seen.append(int(numbers[packet]))

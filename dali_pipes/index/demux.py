@@ -185,4 +185,5 @@ def _describe(
         flip_y=(b if transposed else d) < 0,
         pixel_aspect=1 / aspect if transposed else aspect,
         crop=crop,
+        field_order=decoder.field_order,
     )

@@ -68,6 +68,8 @@ class Stream(NamedTuple):
     """Width over height of an upright pixel."""
     crop: tuple[int, ...] = ()
     """Left, right, top and bottom margins that the container hides. `format` is without them."""
+    field_order: int = 0
+    """FFmpeg's code. Some codecs, such as FFV1, have it from the container alone."""
 
     @property
     def size(self) -> tuple[int, int]:
