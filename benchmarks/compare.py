@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -70,7 +70,9 @@ def _worker_counts(contender: Contender, cores: int) -> list[int]:
     return list(dict.fromkeys(counts + [_NVDEC_ENGINES] * bool(contender.gpu)))
 
 
-def _tune(runner: Runner, work: Work, cores: int, seconds: float) -> tuple[Figures, set[int]]:
+def _tune(
+    runner: Runner, work: Work, cores: int, seconds: float, left_out: Collection[str]
+) -> tuple[Figures, set[str]]:
     """Check what it delivers, and find its best worker count. Also return the files it fails on."""
     contender = runner.contender
     runner.build(work, cores)
@@ -80,8 +82,10 @@ def _tune(runner: Runner, work: Work, cores: int, seconds: float) -> tuple[Figur
         raise Unavailable(f"it delivers {check['shapes']}, not {expected}")
     failed = set(range(len(work.paths))) - set(check["files"]) if check["files"] else set()
     failed |= {~file for file in check["files"] if file < 0}
-    if len(failed) == len(work.paths):
-        raise Unavailable("it can read none of the files")
+    unread, files = {work.paths[file] for file in failed}, len(work.paths)
+    # Past this it is better to lose the peer than the files. Noise needs two of them.
+    if unread and files - len(unread.union(left_out)) < max(files / 2, 2):
+        raise Unavailable(f"it cannot read {len(unread)} of the {files} files")
 
     rates, guess = {}, _whole_steps(len(work.paths), work, cores) / check["seconds"]
     for workers in _worker_counts(contender, cores):
@@ -92,7 +96,7 @@ def _tune(runner: Runner, work: Work, cores: int, seconds: float) -> tuple[Figur
         guess = rates[workers] = count / runner.run(count)["seconds"]
     workers = max(rates, key=rates.__getitem__)
     count = _whole_steps(rates[workers] * seconds, work, workers)
-    return Figures(contender.is_peer, workers, check["first_batch_seconds"], count), failed
+    return Figures(contender.is_peer, workers, check["first_batch_seconds"], count), unread
 
 
 def compare(
@@ -134,8 +138,10 @@ def compare(
                     raise Unavailable("it needs a GPU")
                 say(f"{title}: checking and tuning {name}")
                 runners[name] = stack.enter_context(closing(Runner(contender)))
-                result.figures[name], failed = _tune(runners[name], work, cores, seconds)
-                result.left_out |= {work.paths[file]: name for file in failed}
+                result.figures[name], unread = _tune(
+                    runners[name], work, cores, seconds, result.left_out
+                )
+                result.left_out |= dict.fromkeys(sorted(unread), name)
 
         result.work = work = replace(
             work, paths=[p for p in work.paths if p not in result.left_out]

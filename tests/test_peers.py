@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from dali_pipes.benchmarks import scaling
+from dali_pipes.benchmarks import compare, scaling
 from dali_pipes.benchmarks.peers import dali, images, readers, video
 from dali_pipes.benchmarks.work import Turns, Work
 from dali_pipes.synthetic import scene, write_pictures, write_video
@@ -47,6 +47,29 @@ def test_each_way_of_loading_gives_the_work_s_shape(tmp_path, device):
         batches = list(build(work, 1, Turns(4))())
         assert [tuple(pixels.shape) for pixels, _ in batches] == [work.shape] * 2
         assert all(0.2 < pixels.std() < 3 and files in ([], [0, 1]) for pixels, files in batches)
+
+
+@pytest.mark.parametrize(("unread", "kept"), [([], 6), ([1], 5), ([0, 1, 2, 3], 6)])
+def test_a_peer_s_failures_cost_the_files_or_else_the_peer(unread, kept, monkeypatch):
+    work = Work("quadruple", list("abcdef"), batch_size=2)
+
+    class Scripted:
+        def __init__(self, contender):
+            self.contender = contender
+            self.build = self.close = lambda *_: None
+
+        def run(self, count):
+            files = [~n if self.contender.is_peer and n in unread else n for n in range(6)]
+            times = dict.fromkeys(["seconds", "first_batch_seconds", "cpu_seconds"], 1)
+            return times | {"files": files, "shapes": [[*work.shape, "torch.float32", "cpu"]]}
+
+        def build_and_watch(self, *_):
+            return {"host_bytes": 0, "gpu_bytes": 0}
+
+    monkeypatch.setattr(compare, "Runner", Scripted)
+    result = compare.compare("", work, peers=["PyAV"], floors=[])
+    assert len(result.work.paths) == kept
+    assert result.missing == ({"PyAV": "it cannot read 4 of the 6 files"} if unread[1:] else {})
 
 
 def test_the_training_workload(scenes, device):
