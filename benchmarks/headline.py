@@ -37,7 +37,8 @@ HELD_OUT = {  # nothing was tuned on these
     "msvd-224": ("msvd", [240, 360], 224),
     "360p-112": ("kinetics_original", [360], 112),
 }
-_BATCH_SIZE, _SECONDS = 4, 1.5
+_BATCH_SIZE = 8  # as in `dali-pipes bench`
+_PASSES: dict[str, Any] = {"repeats": 5, "seconds": 1.5}
 # All but torchcodec with the stock transforms, which is far behind the tuned one.
 _PEERS = ["tuned", "decord", "PyAV", "OpenCV", "GPU", "CUDA", "PyNv", "DALI"]
 
@@ -70,7 +71,7 @@ def measure(name: str, videos: Path, results: Results, device: str) -> dict[str,
         str(each) for each in sorted((videos / folder).rglob("*.*")) if _height(each) in heights
     ]
     work = Work("quadruple", paths, size, batch_size=_BATCH_SIZE, device=device)
-    original = compare(name, work, peers=_PEERS, floors=[DECODE_FLOOR], seconds=_SECONDS)
+    original = compare(name, work, peers=_PEERS, floors=[DECODE_FLOOR], **_PASSES)
     results.add_comparison(original)
     ours, peer = original.figures[OURS], original.figures[original.best_peer or ""]
     row = {
@@ -89,7 +90,7 @@ def measure(name: str, videos: Path, results: Results, device: str) -> dict[str,
         made = [str(each) for each in sorted(Path(scratch).rglob("*.mp4"))]
         work = Work("quadruple", made, size, batch_size=_BATCH_SIZE, device=device)
         prepared = compare(
-            f"{name}, prepared", work, peers=[original.best_peer or ""], floors=[], seconds=_SECONDS
+            f"{name}, prepared", work, peers=[original.best_peer or ""], floors=[], **_PASSES
         )
         results.add_comparison(prepared)
         return row | {
