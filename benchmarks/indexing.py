@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from typing import Any
 import av
 
 from dali_pipes import synthetic
+from dali_pipes.benchmarks.runner import bytes_in
 
 _CALL_SECONDS = 0.005
 
@@ -58,7 +58,8 @@ def _start(source: str, index: str, batches: int, slow: bool) -> dict[str, float
         "make": made - began,
         "first": first - began,
         "each": (time.perf_counter() - first) / max(batches, 1),
-        "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        # Not getrusage, whose peak starts at that of the parent.
+        "megabytes": bytes_in("/proc/self/status", "VmHWM") / 1e6,
         "open": len(os.listdir("/proc/self/fd")),
     }
 

@@ -3,6 +3,7 @@
 python -m dali_pipes.benchmarks.recipes PATH
 """
 
+import random
 import statistics
 import sys
 import time
@@ -14,7 +15,7 @@ import torch
 from dali_pipes import QUADRUPLE, TileNoise, VideoPairLoader
 from dali_pipes.benchmarks.report import markdown
 
-_VIDEOS, _ROUNDS = 96, 5
+_VIDEOS, _ROUNDS = 96, 7
 
 
 def _noise(*tiles: Any, **options: Any) -> dict[str, Any]:
@@ -45,8 +46,8 @@ def measure(source: str) -> dict[str, float]:
         name: VideoPairLoader(source, 8, repeats=repeats, **each) for name, each in RECIPES.items()
     }
     seconds: dict[str, list[float]] = {name: [] for name in loaders}
-    for _ in range(1 + _ROUNDS):
-        for name, loader in loaders.items():
+    for number in range(1 + _ROUNDS):
+        for name, loader in random.Random(number).sample(list(loaders.items()), len(loaders)):
             began = time.perf_counter()
             with loader:  # closing drops what it has made ahead
                 sum(map(len, loader))

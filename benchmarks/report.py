@@ -46,9 +46,13 @@ def describe_machine(found: dict[str, Any]) -> str:
     return f"{found['cpu']}, {found['cores']} cores, {found['gpu'] or 'no GPU'}\n{versions}"
 
 
+def _cell(value: object) -> str:
+    return str(float(f"{value:.4g}") if isinstance(value, float) else value)
+
+
 def markdown(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """A table that reads well in a terminal too."""
-    cells = [list(header), *([str(each) for each in row] for row in rows)]
+    cells = [list(header), *([_cell(each) for each in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)

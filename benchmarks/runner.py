@@ -37,7 +37,8 @@ def _ffmpeg_links() -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def _bytes_in(table: str, name: str) -> int:
+def bytes_in(table: str, name: str) -> int:
+    """One line of a table in /proc."""
     found = re.search(rf"^{name}: +(\d+) kB", Path(table).read_text(), re.MULTILINE)
     return 1024 * int(found[1]) if found else 0
 
@@ -84,17 +85,17 @@ class Runner:
         them. Files that are only mapped, such as libraries, do not count.
         """
         self.build(work, workers)
-        peak, done, before = 0, threading.Event(), _bytes_in("/proc/meminfo", "Shmem")
+        peak, done, before = 0, threading.Event(), bytes_in("/proc/meminfo", "Shmem")
 
         def watch() -> None:
             nonlocal peak
             while not done.wait(0.05):
                 with suppress(psutil.Error, OSError):
                     private = sum(
-                        _bytes_in(f"/proc/{each.pid}/smaps_rollup", "Pss_Anon")
+                        bytes_in(f"/proc/{each.pid}/smaps_rollup", "Pss_Anon")
                         for each in self._family()
                     )
-                    peak = max(peak, private + _bytes_in("/proc/meminfo", "Shmem") - before)
+                    peak = max(peak, private + bytes_in("/proc/meminfo", "Shmem") - before)
 
         watcher = threading.Thread(target=watch)
         watcher.start()
