@@ -39,7 +39,7 @@ def _ffmpeg_links() -> tempfile.TemporaryDirectory[str]:
 
 def bytes_in(table: str, name: str) -> int:
     """One line of a table in /proc."""
-    found = re.search(rf"^{name}: +(\d+) kB", Path(table).read_text(), re.MULTILINE)
+    found = re.search(rf"^{name}:\s+(\d+) kB", Path(table).read_text(), re.MULTILINE)
     return 1024 * int(found[1]) if found else 0
 
 
