@@ -16,9 +16,8 @@ import torch
 
 from dali_pipes import VideoPairLoader
 from dali_pipes.benchmarks.compare import compare
-from dali_pipes.benchmarks.suite import Results
+from dali_pipes.benchmarks.suite import Results, frame_size
 from dali_pipes.benchmarks.work import DECODE_FLOOR, OURS, Work
-from dali_pipes.media import open_container
 from dali_pipes.prepare import prepare
 from dali_pipes.render.devices import choose_device
 
@@ -43,11 +42,6 @@ _PASSES: dict[str, Any] = {"repeats": 5, "seconds": 1.5}
 _PEERS = ["tuned", "decord", "PyAV", "OpenCV", "GPU", "CUDA", "PyNv", "DALI"]
 
 
-def _height(path: Path) -> int:
-    with open_container(path) as container:
-        return container.streams.video[0].codec_context.height
-
-
 def _psnr(originals: list[str], prepared: list[str], size: int) -> float:
     """The mean over videos, of the four views without augmentation."""
     settings: dict[str, Any] = {
@@ -68,7 +62,9 @@ def _psnr(originals: list[str], prepared: list[str], size: int) -> float:
 def measure(name: str, videos: Path, results: Results, device: str) -> dict[str, Any]:
     folder, heights, size = (ROWS | HELD_OUT)[name]
     paths = [
-        str(each) for each in sorted((videos / folder).rglob("*.*")) if _height(each) in heights
+        str(each)
+        for each in sorted((videos / folder).rglob("*.*"))
+        if frame_size(each)[0] in heights
     ]
     work = Work("quadruple", paths, size, batch_size=_BATCH_SIZE, device=device)
     original = compare(name, work, peers=_PEERS, floors=[DECODE_FLOOR], **_PASSES)

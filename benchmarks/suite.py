@@ -15,6 +15,7 @@ from dali_pipes.atomic import replacing
 from dali_pipes.benchmarks import report, scaling
 from dali_pipes.benchmarks.compare import Comparison, compare
 from dali_pipes.benchmarks.work import Kind, Work
+from dali_pipes.media import open_container
 from dali_pipes.sources import ListOptions, read_catalog
 
 
@@ -56,6 +57,13 @@ class Results:
         self.say(
             f"{title}\n\n" + report.markdown(list(rows[0]), [list(row.values()) for row in rows])
         )
+
+
+def frame_size(path: Path) -> tuple[int, int]:
+    """A video's stored height and width."""
+    with open_container(path) as container:
+        decoder = container.streams.video[0].codec_context
+        return decoder.height, decoder.width
 
 
 def sample_files(

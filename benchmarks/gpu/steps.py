@@ -16,11 +16,10 @@ from dali_pipes import VideoPairLoader, synthetic
 from dali_pipes.benchmarks import scaling
 from dali_pipes.benchmarks.compare import compare
 from dali_pipes.benchmarks.gpu import kernel as kernel_benchmark
-from dali_pipes.benchmarks.suite import Results
+from dali_pipes.benchmarks.suite import Results, frame_size
 from dali_pipes.benchmarks.work import Work
 from dali_pipes.decode import pipelines
 from dali_pipes.loaders.routing import TOLERANCE
-from dali_pipes.media import open_container
 from dali_pipes.prepare import prepare
 
 _ENCODERS: dict[str, dict[str, Any]] = {
@@ -54,7 +53,11 @@ class Steps:
     def _clips(self, size: tuple[int, int]) -> dict[str, list[str]]:
         """H.264 clips of one frame size, as they are and prepared."""
         paths = (
-            [str(each) for each in sorted(Path(self._videos).rglob("*.mp4")) if _size(each) == size]
+            [
+                str(each)
+                for each in sorted(Path(self._videos).rglob("*.mp4"))
+                if frame_size(each) == size
+            ]
             if self._videos
             else []
         )
@@ -181,12 +184,6 @@ class Steps:
             for threads in sorted({min(8, cpu_count()), cpu_count()}):
                 rows.append({"clips": name} | scaling.training(work, 3 * self._seconds, threads)[0])
         self._results.add_table("Training", rows)
-
-
-def _size(path: Path) -> tuple[int, int]:
-    with open_container(path) as container:
-        decoder = container.streams.video[0].codec_context
-        return decoder.height, decoder.width
 
 
 def _nvdec_percent(device: str) -> int:
